@@ -26,3 +26,4 @@ class Adapter:
         default_factory=GenerationSettings, hash=False, repr=False
     )
     vocab_size: int = 0  # The size that its embedding was resized to, or 0 if it was not.
+    num_labels: int = 0  # Those of its own classification head, or 0 if it has none.

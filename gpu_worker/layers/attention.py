@@ -64,6 +64,8 @@ class ForwardStep:
     # Recurrent state, each [slots, ...]. A slot's is junk while its row starts at position 0.
     states: tuple[Tensor, ...] = ()
     cross: CrossStep | None = None
+    # If this is set, the runner copies as many rows of the head's input to it as it has.
+    kept_hidden: Tensor | None = None
     # A `Decoder` copies the inputs of these layers into these tensors, for an EAGLE-3 drafter.
     taps: dict[int, Tensor] | None = None
 

@@ -34,10 +34,11 @@ class Norm(Adaptable):
 
 
 class LayerNorm(Norm):
-    bias: Tensor
-
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        weight, bias = (weights.read(f"{name}.{part}", size) for part in ("weight", "bias"))
+    def __init__(
+        self, weights: Weights, name: str, size: int, eps: float, has_bias: bool = True
+    ) -> None:
+        weight = weights.read(f"{name}.weight", size)
+        bias = weights.read(f"{name}.bias", size) if has_bias else None
         super().__init__(name, weight, bias, eps)
 
     def __call__(self, x: Tensor, adapt: Adapt = None) -> Tensor:

@@ -1,140 +1,166 @@
-"""From an encoder's hidden states to one vector, as a sentence-transformers folder describes."""
+"""From a model's last hidden states to an embedding, or to a classification head's logits."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_worker.device.transfer import upload
+from gpu_worker.layers.activations import ACTIVATIONS
 from gpu_worker.layers.attention import ForwardStep
-from gpu_worker.loading.config import Config
-from gpu_worker.loading.files import ModelFiles, content_digest
-from gpu_worker.loading.weights import Checkpoint
-from octavo_api.runtime.process import StartupError
+from gpu_worker.loading.pooling_plan import TANH, Dense, HeadLayer, HeadLayout, PoolingPlan
+from gpu_worker.loading.weights import Checkpoint, Weights
+from octavo_api.v1.worker_pb2 import AdapterModule
 
-# The keys are the flags of older config files, in the order in which their vectors are joined.
-_MODES = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}
-_DENSE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "torch.nn.modules.activation.Tanh": torch.tanh,
-    "torch.nn.modules.linear.Identity": lambda x: x,
-}
+_HEAD_ACTIVATIONS = ACTIVATIONS | {"tanh": torch.tanh}
 
 
-class _Dense(NamedTuple):
-    path: Path
-    shape: tuple[int, int]
-    has_bias: bool
-    activation: str
+class LayerWeights(NamedTuple):
+    """The float32 tensors of one layer of a head. An adapter may give any of them."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    # With these, the weight gains scale * b @ a.
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
 
 
-@dataclass(frozen=True)
-class PoolingPlan:
-    """The default is what sentence-transformers gives a folder that has no modules.json."""
-
-    size: int
-    modes: tuple[str, ...] = ("mean",)
-    stages: tuple[_Dense | None, ...] = ()  # None normalises
-    max_tokens: int | None = None
-    lowercases: bool = False
-
-    def digest(self) -> bytes:
-        steps = [self.modes, *(it and it.activation for it in self.stages)]
-        return repr(steps).encode() + content_digest([it.path for it in self.stages if it])
+HeadWeights = Mapping[str, LayerWeights]
 
 
-def read_pooling(files: ModelFiles, hidden_size: int) -> PoolingPlan:
-    if not (modules := files.read_json_list("modules.json")):
-        return PoolingPlan(hidden_size)
-    listed = [Config(it, file="modules.json") for it in modules]
-    kinds = [it.get("type", str).rpartition(".")[2] for it in listed]
-    if kinds[:2] != ["Transformer", "Pooling"] or listed[0].values.get("path"):
-        raise StartupError(f"modules.json must start with the model and its Pooling, not {kinds}")
+class Pooler:
+    """Holds the small layers that follow the pooling. Every rank has them whole, in float32."""
 
-    def read(name: str) -> Config:
-        return Config(files.read_json(name, is_required=name.endswith("/config.json")), file=name)
+    def __init__(
+        self, plan: PoolingPlan, head: HeadLayout, hidden_size: int, weights: Weights
+    ) -> None:
+        self.plan, self.head = plan, head
+        self._hidden_size = hidden_size
+        self._stages = [
+            _load_dense(it, weights.device) if it else F.normalize for it in plan.stages
+        ]
+        self._own: dict[str, LayerWeights] = {}
+        for layer in head.layers:
+            is_last = layer is head.layers[-1]
+            # An adapter's head may build on a layer that was trained with the model, such as
+            # BERT's pooler.
+            if plan.has_head or (not is_last and weights.has_module(layer.name)):
+                width = len(plan.config.labels) if is_last else hidden_size
+                self._own[layer.name] = _load_layer(weights, layer, width, hidden_size)
 
-    read("config_sentence_transformers.json").forbid("default_prompt_name", "truncate_dim")
-    modes = _read_modes(read(f"{listed[1].get('path', str)}/config.json"))
-    size, stages = len(modes) * hidden_size, list[_Dense | None]()
-    for module, kind in zip(listed[2:], kinds[2:], strict=True):
-        if kind == "Normalize":
-            stages.append(None)
-        elif kind == "Dense":
-            folder = module.get("path", str)
-            stages.append(dense := _read_dense(read(f"{folder}/config.json"), files, folder, size))
-            size = dense.shape[0]
-        else:
-            module.refuse("type", "after Pooling, supported: Dense, Normalize")
-    own = read("sentence_bert_config.json")
-    limit, lowercases = own.optional("max_seq_length", int), own.get("do_lower_case", bool, False)
-    # Newer folders keep the limit with the tokenizer, where a huge number stands for none.
-    kept = read("tokenizer_config.json").values.get("model_max_length")
-    if limit is None and type(kept) is int and 0 < kept < 1 << 31:
-        limit = kept
-    return PoolingPlan(size, modes, tuple(stages), limit, lowercases)
+    def describe_head(self) -> list[AdapterModule]:
+        """Lists the layers that an adapter's head may have. Any width will do for the last."""
+        return [
+            AdapterModule(
+                name=layer.name,
+                num_inputs=self._hidden_size,
+                num_outputs=0 if layer is self.head.layers[-1] else self._hidden_size,
+                is_norm=bool(layer.norm_eps),
+                has_bias=layer.has_bias,
+                is_absent=layer.name not in self._own,
+            )
+            for layer in self.head.layers
+        ]
 
-
-def _read_modes(config: Config) -> tuple[str, ...]:
-    named = config.values.get("pooling_mode")
-    flagged = [mode for flag, mode in _MODES.items() if config.values.get(f"pooling_mode_{flag}")]
-    modes = [named] if isinstance(named, str) else config.names("pooling_mode") or flagged
-    if not modes or not set(modes) <= set(_MODES.values()):
-        config.refuse("pooling_mode", f"supported: {', '.join(_MODES.values())}")
-    return tuple(modes)
-
-
-def _read_dense(config: Config, files: ModelFiles, folder: str, num_inputs: int) -> _Dense:
-    config.require("in_features", num_inputs)
-    config.forbid("use_residual")
-    for key in ("module_input_name", "module_output_name"):
-        config.require(key, "sentence_embedding")
-    if not (path := files.first_of([f"{folder}/model.safetensors"])):
-        raise StartupError(f"modules.json lists {folder}, which has no model.safetensors")
-    activation = config.require("activation_function", *_DENSE_ACTIVATIONS)
-    shape = (config.get("out_features", int), num_inputs)
-    return _Dense(path, shape, config.get("bias", bool, True), activation)
-
-
-class Pooling:
-    def __init__(self, plan: PoolingPlan, device: torch.device) -> None:
-        self._modes = plan.modes
-        self._stages = [_load_dense(it, device) if it else F.normalize for it in plan.stages]
-
-    def __call__(self, hidden: Tensor, step: ForwardStep) -> Tensor:
-        hidden = hidden.float()
-        x = torch.cat([_pool(mode, hidden, step) for mode in self._modes], dim=1)
+    def embed(self, pool: Callable[[str], Tensor]) -> Tensor:
+        """Returns [inputs, embedding size]. `pool` gives each input's vector for a mode."""
+        x = torch.cat([pool(mode) for mode in self.plan.modes], dim=1)
         for stage in self._stages:
             x = stage(x)
+        return x[:, : self.plan.config.embedding_size]
+
+    def classify(
+        self,
+        pooled: Tensor,
+        adapter_slots: Mapping[int, int],
+        head_of: Callable[[int], HeadWeights] | None,
+    ) -> list[tuple[list[int], Tensor]]:
+        """Applies each input's own head to its row of `pooled`.
+
+        `adapter_slots` has the adapter of each row that is wanted, and `head_of` an adapter's
+        head. The result has the rows and the logits for each adapter, as their labels may differ.
+        """
+        rows: NDArray[np.int64] = np.array([*adapter_slots], np.int64)
+        slots = np.array([*adapter_slots.values()])
+        results = []
+        for slot in np.unique(slots).tolist():
+            own = rows[slots == slot]
+            x = pooled.index_select(0, upload(own, pooled.device))
+            results.append((own.tolist(), self._logits(x, head_of(slot) if head_of else {})))
+        return results
+
+    def _logits(self, x: Tensor, adapted: HeadWeights) -> Tensor:
+        for layer in self.head.layers:
+            base, own = (it.get(layer.name, LayerWeights()) for it in (self._own, adapted))
+            weight = base.weight if own.weight is None else own.weight
+            bias = base.bias if own.bias is None else own.bias
+            assert weight is not None
+            if layer.norm_eps:
+                x = F.layer_norm(x, weight.shape, weight, bias, layer.norm_eps)
+            elif own.a is None or own.b is None:
+                x = F.linear(x, weight, bias)
+            else:
+                x = F.linear(x, weight, bias) + own.scale * F.linear(F.linear(x, own.a), own.b)
+            if layer.activation:
+                x = _HEAD_ACTIVATIONS[layer.activation](x)
         return x
 
 
-def _load_dense(dense: _Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
+def _load_layer(weights: Weights, layer: HeadLayer, width: int, hidden_size: int) -> LayerWeights:
+    shape = (width,) if layer.norm_eps else (width, hidden_size)
+    bias = weights.read_float32(f"{layer.name}.bias", width) if layer.has_bias else None
+    return LayerWeights(weights.read_float32(f"{layer.name}.weight", *shape), bias)
+
+
+def _load_dense(dense: Dense, device: torch.device) -> Callable[[Tensor], Tensor]:
     weights = Checkpoint([dense.path], device, torch.float32)
     weight = weights.read("linear.weight", *dense.shape)
     bias = weights.read("linear.bias", dense.shape[0]) if dense.has_bias else None
-    return lambda x: _DENSE_ACTIVATIONS[dense.activation](F.linear(x, weight, bias))
+    if dense.activation == TANH:
+        return lambda x: F.linear(x, weight, bias).tanh()
+    return lambda x: F.linear(x, weight, bias)
 
 
-def _pool(mode: str, hidden: Tensor, step: ForwardStep) -> Tensor:
+def pool_rows(hidden: Tensor, step: ForwardStep, mode: str) -> Tensor:
+    """Returns a float32 vector for each row of a step whose rows are whole inputs."""
     starts, counts = step.rows.query_starts, step.inputs.context_lens[:, None]
     if mode in ("cls", "lasttoken"):
-        return hidden.index_select(0, starts[:-1] if mode == "cls" else step.inputs.last_tokens)
-    if mode == "weightedmean":
-        hidden, counts = hidden * (step.inputs.positions[:, None] + 1), counts * (counts + 1) / 2
+        places = starts[:-1] if mode == "cls" else step.inputs.last_tokens
+        return hidden.index_select(0, places).float()
+    hidden = _weighted(mode, hidden.float(), step.inputs.positions)
     # The check would make the host wait.
     pooled = torch.segment_reduce(
         hidden, "max" if mode == "max" else "sum", offsets=starts, unsafe=True
     )
-    if mode == "max":
-        return pooled
-    return pooled / (counts.sqrt() if mode == "mean_sqrt_len_tokens" else counts)
+    return finish_pooling(mode, pooled, counts)
+
+
+def pool_chunk(mode: str, total: Tensor | None, hidden: Tensor, start: int) -> Tensor:
+    """Adds a chunk of one input, which begins at position `start`, to its running total."""
+    if mode in ("cls", "lasttoken"):
+        if mode == "cls" and total is not None:
+            return total
+        return hidden[0 if mode == "cls" else -1].to(torch.float32, copy=True)
+    positions = torch.arange(start, start + len(hidden), device=hidden.device)
+    hidden = _weighted(mode, hidden.float(), positions)
+    own, join = (hidden.amax(0), torch.maximum) if mode == "max" else (hidden.sum(0), torch.add)
+    return own if total is None else join(total, own)
+
+
+def finish_pooling(mode: str, totals: Tensor, counts: Tensor | int) -> Tensor:
+    """Turns the totals of inputs of so many tokens into their pooled vectors."""
+    if mode == "weightedmean":
+        return totals / (counts * (counts + 1) / 2)
+    if mode == "mean_sqrt_len_tokens":
+        root: Tensor | float = counts**0.5
+        return totals / root
+    return totals / counts if mode == "mean" else totals
+
+
+def _weighted(mode: str, hidden: Tensor, positions: Tensor) -> Tensor:
+    return hidden * (positions[:, None] + 1) if mode == "weightedmean" else hidden

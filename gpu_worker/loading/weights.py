@@ -22,7 +22,7 @@ _KV_SCALES = (
     ".kv_scale",
 )
 
-_WRAPPERS = ("transformer", "model", "bert", "roberta")
+_WRAPPERS = ("transformer", "model", "bert", "roberta", "distilbert", "mpnet")
 # Files from before transformers 4.52 have other names for a multimodal model's language model.
 _OLDER_PREFIXES = (
     ("model.language_model.", "model."),

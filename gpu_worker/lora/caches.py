@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from gpu_worker.device.host_pages import HostPages
 from gpu_worker.device.transfer import staged
 from gpu_worker.distributed.world import World
-from gpu_worker.lora.packing import check_module, pack, split_norms
+from gpu_worker.lora.packing import check_module, check_tensors, pack, split_norms
+from gpu_worker.lora.saved_classifiers import PackedClassifier, pack_classifier
 from gpu_worker.lora.step import LoraStep
 from octavo_api.adapter_format import AdapterFormatError, StoredModule, read_modules
-from octavo_api.adapter_pages import exceeds_rank, lay_out
+from octavo_api.adapter_pages import classifier_of, exceeds_rank, lay_out, stored_classifier_problem
 from octavo_api.settings.core import AdapterSettings
 from octavo_api.v1 import worker_pb2
 
@@ -29,6 +30,7 @@ class _HostAdapter:
     pages: list[int]
     num_used_pages: int  # fewer, if this rank holds only a part of it
     directory: NDArray[np.int32]
+    classifier: PackedClassifier
 
 
 class AdapterCaches:
@@ -48,6 +50,7 @@ class AdapterCaches:
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
         self._saved_norms = step.saved_norms
+        self._saved_classifiers = step.saved_classifiers
         self._targets = targets
         self._settings = settings
         self._world = world
@@ -76,6 +79,7 @@ class AdapterCaches:
             max_rank=limits.max_rank,
             num_put_workers=settings.peft_num_put_workers,
             lent=limits.lent,
+            classifier_layers=targets.classifier_layers,
         )
         self._own_capacity = worker_pb2.AdapterCapacity(page_elements=limits.page_elements)
         for it in targets.modules:
@@ -150,20 +154,29 @@ class AdapterCaches:
             data, stored, self._targets, partial(self._world.all_reduce_on_host, number=number)
         )
         own = {it.name: stored[it.name] for it in self._targets.modules if it.name in stored}
-        layout = lay_out(own, self._own_capacity)
+        layout = lay_out(own | (head := classifier_of(stored)), self._own_capacity)
         if layout.num_pages > len(pages):
             raise AdapterFormatError("a rank's part takes more pages than the whole adapter")
         for page in pages:
             self._by_page.pop(page, None)
         views = [self._host.view(page)[0] for page in pages[: layout.num_pages]]
         directory = pack(data, own, layout, self._targets, norms, views.__getitem__)
-        self._by_page.update(dict.fromkeys(pages, _HostAdapter(pages, len(views), directory)))
+        classifier = PackedClassifier(head, layout.classifier_pages)
+        if head:
+            pack_classifier(data, classifier, views.__getitem__)
+        adapter = _HostAdapter(pages, len(views), directory, classifier)
+        self._by_page.update(dict.fromkeys(pages, adapter))
 
     def _read_checked(self, pages: list[int], data: memoryview) -> dict[str, StoredModule]:
         """Check a file against the whole model, so that every rank refuses the same files."""
         stored = read_modules(data)
         targets = {target.name: target for target in self.capacity.modules}
+        if problem := stored_classifier_problem(stored, self.capacity):
+            raise AdapterFormatError(": ".join(problem))
         for name, module in stored.items():
+            if module.is_classifier:
+                check_tensors(name, module, len(data))
+                continue
             if name not in targets:
                 raise AdapterFormatError(f"the model has no module {name}")
             check_module(targets[name], module, len(data))
@@ -189,6 +202,7 @@ class AdapterCaches:
         pool.page_tables[slot, : len(table)].copy_(table, non_blocking=True)
         pool.directory[slot].copy_(staged(adapter.directory, device), non_blocking=True)
         self._saved_norms.fill_slot(slot, device_pages, adapter.directory)
+        self._saved_classifiers.fill_slot(slot, device_pages, adapter.classifier)
 
 
 def _check_pages(name: str, pages: list[int], count: int, limit: int) -> None:

@@ -36,14 +36,18 @@ def check_module(target: AdapterModule, module: StoredModule, num_file_bytes: in
         or not all(0 <= token_id < num_ids for token_id in module.token_ids)
     ):
         raise AdapterFormatError(f"{target.name} does not have the model's shape")
-    for part, tensor in parts.items():
+    check_tensors(target.name, module, num_file_bytes)
+
+
+def check_tensors(name: str, module: StoredModule, num_file_bytes: int) -> None:
+    for part, tensor in module.tensors.items():
         dtype = _DTYPES.get(tensor.dtype)
         if (
             dtype is None
             or not 0 <= tensor.start < tensor.end <= num_file_bytes
             or tensor.end - tensor.start != math.prod(tensor.shape) * dtype.itemsize
         ):
-            raise AdapterFormatError(f"{target.name}.{part} is damaged")
+            raise AdapterFormatError(f"{name}.{part} is damaged")
 
 
 def split_norms(
@@ -109,7 +113,7 @@ def _own_tensors(data: memoryview, target: Target, module: StoredModule) -> dict
     """Cut each of a module's tensors down to the part that this rank holds."""
     cut, tensors = target.cut, {}
     for part, stored in module.tensors.items():
-        whole = _with_every_id(target, part, _view(data, stored))
+        whole = _with_every_id(target, part, read_tensor(data, stored))
         if part == "rows":
             tensors[part] = whole
         elif part == "a":
@@ -138,7 +142,7 @@ def _with_every_id(target: Target, part: str, tensor: Tensor) -> Tensor:
     return F.pad(tensor, (*later_axes, 0, num_missing)) if num_missing else tensor
 
 
-def _view(data: memoryview, stored: StoredTensor) -> Tensor:
+def read_tensor(data: memoryview, stored: StoredTensor) -> Tensor:
     values = torch.frombuffer(data[stored.start : stored.end], dtype=_DTYPES[stored.dtype])
     return values.view(stored.shape)
 

@@ -13,6 +13,7 @@ from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.memory import empty_in
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
+from gpu_worker.lora.saved_classifiers import SavedClassifiers
 from gpu_worker.lora.saved_norms import BoundNorms, SavedNorms
 from gpu_worker.lora.targets import Targets
 from octavo_kernels.lora import bind_lora
@@ -101,6 +102,7 @@ class LoraStep:
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
         self.saved_norms = SavedNorms(targets, self.pool.pages, slots)
+        self.saved_classifiers = SavedClassifiers(self.pool.pages)
         self.has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
             _TileBuffer(self.pool, max_members, max_rows, self.has_experts)

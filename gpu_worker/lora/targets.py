@@ -82,6 +82,7 @@ class Target:
 class Targets:
     def __init__(self, model: Model) -> None:
         self.modules: list[Target] = []
+        self.classifier_layers = model.pooler.describe_head() if model.pooler else []
         # Another pipeline stage may hold the embedding or the head, and an encoder has no head.
         embedding, head = getattr(model, "embedding", None), getattr(model, "head", None)
         for layer in filter(None, (embedding, *model.linears(), *model.norms(), head)):

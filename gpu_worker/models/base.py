@@ -15,14 +15,17 @@ from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.norm import Norm
+from gpu_worker.layers.pooling import Pooler
 from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
+from gpu_worker.loading.pooling_plan import CAUSAL_HEAD, HeadLayout, PoolingFolder, PoolingPlan
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.features import Feature, Part, unsupported_features
 from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.spec import VisionSpec
 from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.executor_pb2 import ModelConfig
 from octavo_api.wire.limits import MAX_DRAFT_TOKENS
 
@@ -33,6 +36,7 @@ class Model(ABC):
     embedding: Embedding  # only on the first stage
     head: Linear  # only on the last
     vision_encoder: VisionEncoder | None = None  # only on the first
+    pooler: Pooler | None = None  # An encoder-decoder model has none.
 
     def __init__(self, spec: "ModelSpec", shard: Shard) -> None:
         self.shard = shard
@@ -136,6 +140,9 @@ class ModelSpec(ABC):
     vision: VisionSpec | None = field(default=None, kw_only=True)
     # The last ids of `vocab_size`, which the checkpoint lacks. They are for adapters' added tokens.
     num_spare_ids: int = field(default=0, kw_only=True)
+    # How transformers builds the family's classification head, whether or not this model has one.
+    head_layout: HeadLayout = field(default=CAUSAL_HEAD, kw_only=True)
+    pooling: PoolingPlan | None = field(default=None, kw_only=True)
 
     @property
     def num_kv_heads(self) -> int:
@@ -231,6 +238,12 @@ class ModelSpec(ABC):
         """Return the spec with what it needs from files other than config.json."""
         return replace(self, vision=self.vision.with_files(files)) if self.vision else self
 
+    def with_pooling(self, folder: PoolingFolder, settings: WorkerSettings) -> Self:
+        plan = folder.plan(self.hidden_size, True, settings)
+        if max(plan.label_token_ids, default=0) >= self.vocab_size:
+            raise StartupError(f"a label token's id must be below {self.vocab_size}")
+        return replace(self, pooling=plan)
+
     def with_spare_ids(self, count: int) -> Self:
         return replace(self, vocab_size=self.vocab_size + count, num_spare_ids=count)
 
@@ -240,7 +253,8 @@ class ModelSpec(ABC):
     def from_other_files(self) -> bytes:
         """Serialise what `with_files` added, since workers that differ in it answer otherwise."""
         config = self.describe()
-        return config.images.SerializeToString() + config.encoder.SerializeToString()
+        pooling = self.pooling.digest() if self.pooling else b""
+        return config.images.SerializeToString() + config.encoder.SerializeToString() + pooling
 
     def processors(self) -> dict[str, Callable[..., object]]:
         """Return the model's own logits processors by name. Call this after `with_files`."""
@@ -255,6 +269,7 @@ class ModelSpec(ABC):
             head_size=self.head_dim,
             hidden_size=self.hidden_size,
             has_key_only_cache=self.kv_factor == 1,
+            pooling=self.pooling.config if self.pooling else None,
         )
         if self.vision:
             config.MergeFrom(self.vision.describe())

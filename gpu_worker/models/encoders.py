@@ -1,7 +1,7 @@
 """Defines what the runner needs from a model that has an encoder."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -10,8 +10,11 @@ from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.attention import ForwardStep
 from gpu_worker.layers.cross_attention import CrossAttention
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.pooling_plan import PoolingFolder
 from gpu_worker.models.base import Model, ModelSpec
 from gpu_worker.models.features import Part
+from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 from octavo_api.v1.executor_pb2 import EncoderConfig, ModelConfig
 
 
@@ -28,10 +31,6 @@ class WithEncoder(Model):
     @abstractmethod
     def encode(self, step: ForwardStep, inputs: EncoderInputs) -> Tensor:
         """Return [tokens, hidden size]. Every layer uses the step's one cache, with no mask."""
-
-    def pool(self, hidden: Tensor, step: ForwardStep) -> Tensor:
-        """Return float32 [rows, embedding size]. Only a model with an embedding size has this."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,10 @@ class EncoderSpec(ModelSpec):
         return self.encoder.has_decoder
 
     @property
+    def num_input_ids(self) -> int:
+        return self.vocab_size
+
+    @property
     def parts(self) -> set[Part]:
         return super().parts | {Part.ENCODER}
 
@@ -62,10 +65,45 @@ class EncoderSpec(ModelSpec):
         own = super().share_of(shard)
         return replace(own, num_encoder_heads=self.num_encoder_heads // shard.tp)
 
+    def with_pooling(self, folder: PoolingFolder, settings: WorkerSettings) -> Self:
+        if folder.is_headless or settings.pooling != "auto" or settings.label_tokens:
+            raise StartupError(
+                f"{folder.declared or 'the model'} cannot be served with pooling: "
+                "an encoder-decoder model only generates"
+            )
+        return self
+
     def describe(self) -> ModelConfig:
         config = super().describe()
         config.encoder.CopyFrom(self.encoder)
         return config
+
+
+@dataclass(frozen=True)
+class EncoderOnlySpec(EncoderSpec):
+    num_token_types: int = field(default=0, kw_only=True)
+
+    @property
+    def num_input_ids(self) -> int:
+        # A token of the second type, as in the second text of a pair, has vocab_size added.
+        return self.vocab_size * (2 if self.num_token_types > 1 else 1)
+
+    def with_pooling(self, folder: PoolingFolder, settings: WorkerSettings) -> Self:
+        plan, encoder = folder.plan(self.hidden_size, False, settings), EncoderConfig()
+        plan.config.has_token_types = self.num_token_types > 1
+        encoder.CopyFrom(self.encoder)
+        encoder.embedding_size, encoder.lowercases = plan.config.embedding_size, plan.lowercases
+        encoder.max_tokens = min(encoder.max_tokens, plan.config.max_tokens or encoder.max_tokens)
+        return replace(self, encoder=encoder, pooling=plan, max_positions=encoder.max_tokens)
+
+
+class EncoderOnly(WithEncoder):
+    def __init__(self, spec: EncoderOnlySpec, shard: Shard) -> None:
+        super().__init__(spec, shard)
+        self.cross_attentions = []
+
+    def forward(self, step: ForwardStep) -> Tensor:
+        raise NotImplementedError("an encoder-only model has no decoder")
 
 
 def read_id(config: Config, key: str, limit: int) -> int | None:

@@ -1,10 +1,8 @@
 """T5, and Flan-T5 with its gated MLPs."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from gpu_worker.distributed.shard import WHOLE, Shard
@@ -13,6 +11,7 @@ from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.cross_attention import CrossAttention, unless_skipped
 from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
+from gpu_worker.layers.relative_bias import relative_bias
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.base import Family, Model
@@ -103,19 +102,8 @@ def read_spec(config: Config) -> T5Spec:
 
 
 def _relative_bias(spec: T5Spec, weights: Weights, shard: Shard, stack: str) -> ScoreBias:
-    """Near distances have a bucket each, and far ones share buckets that widen geometrically."""
     table = weights.read(f"{stack}.{_BIAS.format('0.Self')}", spec.num_buckets, spec.num_heads)
-    heads = shard.share(spec.num_heads)
-    table = table[:, heads.start : heads.stop]
-    ahead = torch.arange(1 - _MAX_POSITIONS, _MAX_POSITIONS)
-    # The encoder gives half of its buckets to the keys that lie ahead.
-    count = spec.num_buckets // 2 if stack == "encoder" else spec.num_buckets
-    distances, num_near = ahead.abs(), count // 2
-    shares = (distances.clamp(min=1) / num_near).log() / math.log(spec.max_distance / num_near)
-    far = (num_near + (shares * (count - num_near)).long()).clamp(max=count - 1)
-    buckets = torch.where(distances < num_near, distances, far)
-    buckets += count * (ahead > 0) * (stack == "encoder")
-    return ScoreBias(table.float()[buckets.to(table.device)].T.contiguous(), is_relative=True)
+    return relative_bias(table, shard, spec.max_distance, _MAX_POSITIONS, stack == "encoder")
 
 
 class _Layer:

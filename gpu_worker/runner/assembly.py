@@ -18,6 +18,7 @@ from gpu_worker.runner.model_states.base import ModelState
 from gpu_worker.runner.model_states.encoder import CrossAttentionState, EncoderState
 from gpu_worker.runner.model_states.encoder_pass import EncoderPass
 from gpu_worker.runner.model_states.plain import PlainState
+from gpu_worker.runner.model_states.pooling import PoolingState
 from gpu_worker.runner.model_states.recurrent import RecurrentState
 from gpu_worker.runner.model_states.vision import VisionState
 from gpu_worker.runner.runner import Runner
@@ -69,8 +70,11 @@ def _model_states(
     device: torch.device,
 ) -> list[ModelState]:
     states: list[ModelState] = []
+    head_of = lora.saved_classifiers.weights if lora else None
     if spec.has_decoder:
         states.append(PlainState(spec.vocab_size, limits, dtype, device))
+    if spec.has_decoder and model.pooler:
+        states.append(PoolingState(model.pooler, head_of, limits, spec.hidden_size, dtype, device))
     if spec.vision:
         states.append(VisionState(spec, model.vision_encoder, limits, dtype, device))
     if spec.states:
@@ -79,7 +83,7 @@ def _model_states(
         assert isinstance(model, WithEncoder)
         cross_pool = cross_group.pool if cross_group else None
         encoder = EncoderPass(spec, model, limits, cross_pool, lora, dtype, device)
-        states.append(EncoderState(spec, limits, encoder))
+        states.append(EncoderState(spec, limits, encoder, head_of))
     if cross_group:
         states.append(CrossAttentionState(limits, cross_group))
     return states

@@ -218,6 +218,9 @@ class Runner:
         else:
             if outputs and rows.scored:
                 outputs.add_prompt_scores(rows.scored, scored, self._tables.sequences)
+            if outputs:
+                for state in self.model_states:
+                    state.add_outputs(rows, self._logits, outputs)
             if outputs and with_ops:
                 outcome = self._sampler.sample_with_ops(
                     exact.rows, has_drafts, with_ops, outputs, read_drafts
@@ -269,6 +272,8 @@ class Runner:
         if not self._model.shard.is_last:
             self._collectives.keep_hidden(hidden)
             return logits[:0]
+        if (kept := step.kept_hidden) is not None:
+            kept[: len(hidden)].copy_(hidden[: len(kept)])
         if not has_head:
             self._head_inputs[: shape.rows].copy_(hidden)
             return logits[:0]

@@ -23,8 +23,10 @@ from gpu_worker.kv.mover import Mover
 from gpu_worker.kv.stored_blocks import StoredBlocks
 from gpu_worker.kv.tiers import TierPlan
 from gpu_worker.kv.whole_blocks import WholeBlocks
+from gpu_worker.layers.pooling import Pooler
 from gpu_worker.loading.config import Config, end_token_ids
 from gpu_worker.loading.files import ModelFiles, content_digest
+from gpu_worker.loading.pooling_plan import PoolingFolder
 from gpu_worker.loading.streaming import WeightStream
 from gpu_worker.lora.caches import AdapterCaches
 from gpu_worker.lora.descriptions import start_describing
@@ -228,10 +230,13 @@ def _read_model(
 ) -> tuple[ModelSpec, worker_pb2.GetInfoResponse]:
     """Read and check all that can be known before the weights load."""
     device = world.device
-    architecture, spec = read_spec(config)
+    folder = PoolingFolder(files, config)
+    architecture, spec = read_spec(folder.backbone_config())
     if settings.language_model_only:
         spec = spec.without_vision_encoder()
-    spec = spec.with_files(files)
+    spec = spec.with_files(files).with_pooling(folder, settings)
+    if folder.is_headless:
+        architecture = folder.declared
     check_features(architecture, spec.parts, settings)
     if settings.adapters and settings.adapter_extra_vocab_size:
         if settings.draft_model or spec.describe().HasField("encoder"):
@@ -310,6 +315,8 @@ def _load(
         model = spec.load(weights, world.shard)
         if spec.vision:
             model.vision_encoder = spec.vision.load(weights, world.shard)
+        if spec.pooling:
+            model.pooler = Pooler(spec.pooling, spec.head_layout, spec.hidden_size, weights)
     stream.start()
     if paths is None:
         # Each kind of device has its own generator, and each stage starts it afresh.

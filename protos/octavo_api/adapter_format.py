@@ -38,6 +38,10 @@ An embedding or head that was resized has "vocab_size", which its tensors' shape
 "base_digests" then cover only the rows that the model has too. The manifest also gets "generation",
 which has the fields of `GenerationSettings`.
 
+Version 5 adds a classification head. Each of its layers is a module with "is_classifier", and has
+any of `weight` and `bias`, which replace the model's own, and `a` with `b`. The head's last layer
+also has "num_labels".
+
 A file states the lowest version that can hold it, so a newer format changes no adapter's digest.
 """
 
@@ -49,6 +53,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 PLAIN_VERSION, EXPERTS_VERSION, CHAT_VERSION, TRAINER_VERSION = 1, 2, 3, 4
+CLASSIFIER_VERSION = 5
 # The tensors that only version 4 has.
 TRAINER_PARTS = frozenset({"bias", "b_bias", "norm_weight", "rows"})
 METADATA_KEY = "octavo_adapter"
@@ -74,6 +79,8 @@ class StoredModule:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # by the name's last part
     token_ids: tuple[int, ...] = ()
     vocab_size: int = 0  # 0 stands for the model's own
+    is_classifier: bool = False
+    num_labels: int = 0
 
     @property
     def lora_rank(self) -> int:
@@ -83,7 +90,7 @@ class StoredModule:
     @property
     def rank(self) -> int:
         """A whole weight is applied as a change of full rank, and a row as one of rank 1."""
-        if "weight" in self.tensors:
+        if "weight" in self.tensors and not self.is_classifier:
             return self.tensors["weight"].shape[1]
         return self.lora_rank + len(self.token_ids)
 
@@ -142,6 +149,8 @@ def read_modules(start: bytes | memoryview) -> dict[str, StoredModule]:
                 entry.get("base_digests", {}),
                 token_ids=tuple(entry.get("token_ids", ())),
                 vocab_size=entry.get("vocab_size", 0),
+                is_classifier=entry.get("is_classifier", False),
+                num_labels=entry.get("num_labels", 0),
             )
             for name, entry in manifest["modules"].items()
         }
@@ -182,10 +191,10 @@ def _parsed_header(start: bytes | memoryview) -> Iterator[tuple[dict[str, Any], 
     try:
         entries = json.loads(bytes(start[LENGTH_BYTES : header_size(start)]))
         manifest = json.loads(entries.pop("__metadata__")[METADATA_KEY])
-        if manifest["version"] not in range(PLAIN_VERSION, TRAINER_VERSION + 1):
+        if manifest["version"] not in range(PLAIN_VERSION, CLASSIFIER_VERSION + 1):
             raise AdapterFormatError(
                 f"the adapter has format version {manifest['version']}, "
-                f"and this release reads up to {TRAINER_VERSION}"
+                f"and this release reads up to {CLASSIFIER_VERSION}"
             )
         yield manifest, entries
     except (AttributeError, KeyError, TypeError, ValueError) as error:

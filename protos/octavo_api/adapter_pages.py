@@ -4,10 +4,11 @@ An adapter is a set of vectors: each row of A, each column of B, and for some mo
 gains and one of offsets, which DoRA, biases and norms use. A vector never straddles pages. Vectors
 of one padded length are numbered as if they alone filled the adapter's pages, so number v is in
 page `v // per_page` at `v % per_page * length`, where `per_page = page_elements // length`. Each
-expert's vectors follow the previous expert's.
+expert's vectors follow the previous expert's. A classification head takes whole pages after these.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from octavo_api.adapter_format import StoredModule
@@ -16,6 +17,7 @@ from octavo_api.v1 import worker_pb2
 # Vectors start on a multiple of this, for wide loads.
 ALIGNMENT = 16
 NO_GAIN = -1
+MAX_LABELS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Placement:
 class PageLayout:
     num_pages: int
     placements: dict[str, Placement]
+    classifier_pages: range
 
 
 def padded(length: int) -> int:
@@ -99,5 +102,49 @@ def lay_out(stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapa
             firsts[name, "b"] + own.rank if own.has_gain else NO_GAIN,
         )
         for name, own in stored.items()
+        if not own.is_classifier
     }
-    return PageLayout(page + 1, placements)
+    head = (it for own in classifier_of(stored).values() for it in own.tensors.values())
+    num_pages = page + 1 + -(-sum(math.prod(it.shape) for it in head) // capacity.page_elements)
+    return PageLayout(num_pages, placements, range(page + 1, num_pages))
+
+
+def classifier_of(stored: Mapping[str, StoredModule]) -> dict[str, StoredModule]:
+    return {name: own for name, own in stored.items() if own.is_classifier}
+
+
+def stored_classifier_problem(
+    stored: Mapping[str, StoredModule], capacity: worker_pb2.AdapterCapacity
+) -> tuple[str, str] | None:
+    head = classifier_of(stored).items()
+    shapes = {name: {part: it.shape for part, it in own.tensors.items()} for name, own in head}
+    return classifier_problem(shapes, capacity.classifier_layers) if shapes else None
+
+
+def classifier_problem(
+    shapes: Mapping[str, Mapping[str, tuple[int, ...]]], layers: Sequence[worker_pb2.AdapterModule]
+) -> tuple[str, str] | None:
+    """Returns what keeps a head with these tensors from being served, and where, if anything."""
+    if unknown := shapes.keys() - {layer.name for layer in layers}:
+        return min(unknown), "the served model's classification head has no such layer"
+    for layer in layers:
+        own, width = shapes.get(layer.name, {}), layer.num_outputs
+        if layer.is_absent or not width:
+            for part in ("weight", "bias") if layer.has_bias else ("weight",):
+                if part not in own:
+                    problem = "is missing, and the head needs it. List it in modules_to_save"
+                    return f"{layer.name}.{part}", problem
+        width = width or next(iter(own["weight"]), 0)
+        if not (layer.num_outputs or 0 < width <= MAX_LABELS):
+            return layer.name, f"must have 1 to {MAX_LABELS} labels"
+        wanted: dict[str, tuple[int, ...]] = {"bias": (width,)} if layer.has_bias else {}
+        wanted["weight"] = (width,) if layer.is_norm else (width, layer.num_inputs)
+        if "a" in own and "b" in own and not layer.is_norm:
+            rank = next(iter(own["a"]), 0) or 1
+            wanted |= {"a": (rank, layer.num_inputs), "b": (width, rank)}
+        for part, shape in own.items():
+            if shape != wanted.get(part):
+                needed = list(wanted[part]) if part in wanted else "no such tensor"
+                problem = f"has shape {list(shape)}, but the served model needs {needed}"
+                return f"{layer.name}.{part}", problem
+    return None

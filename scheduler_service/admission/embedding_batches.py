@@ -13,6 +13,7 @@ from octavo_api.v1 import request_pb2 as pb
 from octavo_api.v1.worker_pb2 import Encoding
 from octavo_api.wire.columns import pack_ints
 from octavo_api.wire.prompt_batches import MAX_BATCH_PROMPTS
+from octavo_api.wire.scoring import is_pooled
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,8 +26,11 @@ _MIN_PACK_TOKENS = 2048
 def check_batch(request: pb.GenerateRequest) -> None:
     """Checks what applies to the batch as a whole."""
     prompt, field = request.prompt, "prompt.batch"
-    if not request.output.embedding or request.output.encoder_output:
-        raise OctavoError.invalid(field, "needs output.embedding, without output.encoder_output")
+    if not is_pooled(request) or request.output.encoder_output:
+        problem = "needs output.embedding or output.scores, without output.encoder_output"
+        raise OctavoError.invalid(field, problem)
+    if request.encoder.HasField("output_len"):
+        raise OctavoError.invalid("encoder.output_len", "is for a single prompt")
     if not 0 < len(prompt.batch.prompts) <= MAX_BATCH_PROMPTS:
         raise OctavoError.invalid(field, f"must have 1 to {MAX_BATCH_PROMPTS} prompts")
     for option, _ in prompt.ListFields():

@@ -12,17 +12,10 @@ from octavo_api.v1 import worker_pb2
 from octavo_api.v1.executor_pb2 import EncoderConfig
 from octavo_api.wire.columns import pack_ints
 from octavo_api.wire.prompt_batches import prompts_in
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.admission import bounds
-from scheduler_service.admission.embedding_batches import map_prompts, pack_encodings
+from scheduler_service.admission.embedding_batches import pack_encodings
 from scheduler_service.model.served_model import RequestLimits, ServedModel
-
-# Only these fields of a request mean anything to a model that generates no tokens.
-_ENCODER_ONLY_FIELDS = {
-    *("prompt", "encoder", "output", "tenant", "request_id", "model", "lora", "priority"),
-    *("allotted_time_ms", "client_id", "traceparent", "resume", "is_relayed", "batch_id"),
-    "stream_id",
-}
-_ENCODER_ONLY_OUTPUTS = {"encoder_output", "embedding", "metrics", "acknowledge"}
 
 
 def split_prompts(
@@ -39,50 +32,24 @@ def split_prompts(
 
 def check_encoder_request(request: pb.GenerateRequest, model: ServedModel) -> None:
     """Checks what can be checked of a request's encoder fields without tokenising."""
-    own, output, config = request.encoder, request.output, model.encoder
+    own, config = request.encoder, model.encoder
+    if own.truncate and (config or is_pooled(request)):
+        inputs = prompts_in(split_prompts(request, model)[0] or request.prompt)
+        if own.HasField("features") or any(prompt.HasField("token_ids") for prompt in inputs):
+            raise OctavoError.invalid("encoder.truncate", "needs the input as text")
     if config is None:
+        given = {field.name for field, value in own.ListFields() if value is not False}
         asked = [
-            ("encoder", own.ByteSize()),
-            ("output.encoder_output", output.encoder_output),
-            ("output.embedding", output.embedding),
+            ("encoder", given - {"truncate"} if is_pooled(request) else given),
+            ("output.encoder_output", request.output.encoder_output),
         ]
         return bounds.refuse_any(asked, f"{model.architecture} has no encoder")
-    if not config.has_decoder:
-        _check_encoder_only(request, model)
-    elif output.embedding:
-        raise OctavoError.invalid("output.embedding", "needs an encoder-only model")
     if own.HasField("features"):
         _check_features(own.features, config, model)
     elif config.feature_size:
         raise OctavoError.invalid("encoder.features", "must be set: this encoder takes no tokens")
-    inputs = prompts_in(split_prompts(request, model)[0] or pb.Prompt())
-    if own.truncate and not all(prompt.HasField("text") for prompt in inputs):
-        raise OctavoError.invalid("encoder.truncate", "needs the encoder's input as text")
     _language(own, config)
     return None
-
-
-def _check_encoder_only(request: pb.GenerateRequest, model: ServedModel) -> None:
-    own, output = request.encoder, request.output
-    unused: list[tuple[str, object]] = [
-        *(
-            (field.name, not field.message_type or field.is_repeated or value.ByteSize())
-            for field, value in request.ListFields()
-            if field.name not in _ENCODER_ONLY_FIELDS
-        ),
-        *(
-            (f"output.{field.name}", field.name not in _ENCODER_ONLY_OUTPUTS)
-            for field, _ in output.ListFields()
-        ),
-        ("prompt", own.WhichOneof("kind") and request.prompt.WhichOneof("kind")),
-        ("encoder.features", own.HasField("features")),
-        ("encoder.cross_attention_mask", own.cross_attention_mask),
-        ("encoder.skip_cross_attention", own.skip_cross_attention),
-    ]
-    if not (output.encoder_output or output.embedding):
-        problem = f"{model.architecture} generates nothing; ask for an embedding or encoder_output"
-        raise OctavoError.invalid("output", problem)
-    bounds.refuse_any(unused, f"has no use, since {model.architecture} has no decoder")
 
 
 def _check_features(data: bytes, config: EncoderConfig, model: ServedModel) -> None:
@@ -123,13 +90,7 @@ def make_encodings(
         length = config.max_tokens if config.feature_size else num_rows
         _check_length(own, field, length, limit)
         return [worker_pb2.Encoding(num_tokens=length, language=language)]
-    if own.truncate:
-        # The last token is the tokenizer's closing token.
-        inputs = [it if len(it) <= limit else it[: limit - 1] + it[-1:] for it in inputs]
-    # As unsigned values, negative ids are too large as well.
-    if np.frombuffer(b"".join(inputs), np.uint32).max(initial=0) >= model.vocab_size:
-        map_prompts(lambda token_ids: bounds.ids_below(field, token_ids, model.vocab_size), inputs)
-    map_prompts(lambda token_ids: _check_length(own, field, len(token_ids), limit), inputs)
+    _check_length(own, field, len(inputs[0]), limit)
     return pack_encodings(inputs, language, limits.max_batch_tokens)
 
 

@@ -27,6 +27,7 @@ from octavo_api.wire.options import (
     active_options,
     first_conflict,
 )
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.encoder_rules import encoder_digests
 from scheduler_service.admission.kv_rules import retention_ranges
@@ -50,7 +51,8 @@ class EngineRequest(NamedTuple):
 
     def check_fits(self, info: worker_pb2.GetInfoResponse) -> None:
         """Raises UNAVAILABLE for a worker that is smaller than those it was validated against."""
-        if self.first.max_len > info.max_model_len:
+        later_lens = (len(it) + 1 for it in self.first.later_prompts)
+        if max([self.first.max_len, *later_lens]) > info.max_model_len:
             message = f"the worker's context limit is {info.max_model_len}"
             raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
         for encoding in self.first.request_encodings:
@@ -88,6 +90,8 @@ def make_engine_request(
     if adapter and adapter.generation.invocation_tokens:
         if encoding:
             raise OctavoError.invalid("lora", "activated LoRA needs a model without an encoder")
+        if is_pooled(request):
+            raise OctavoError.invalid("lora", "activated LoRA gives no embeddings or scores")
         _activate(blocks, _last_occurrence(token_ids, adapter.generation.invocation_tokens))
     if encoding:
         blocks.encoder_digest, decoder_key = encoder_digests(request.encoder, encoding)
@@ -123,7 +127,12 @@ def make_engine_request(
     attachment = _attachment(active, request.tenant, media)
     if attachment and request.HasField("guide") and request.HasField("reasoning"):
         _let_reasoning_come_first(attachment.guide, request, token_ids, model)
-    options = _options(active, request, model)
+    options, pooling = _options(active, request, model), model.config.pooling
+    if options.returns_embedding and pooling.reads_every_token:
+        # A prompt that is scored is computed whole, and every token's hidden state is kept.
+        options.scores_prompt = True
+    if options.returns_scores and pooling.has_label_tokens and not (adapter and adapter.num_labels):
+        options.returns_scores, options.returns_label_score = False, True
     if attachment or options.ByteSize():
         options.num_prompt_tokens = len(token_ids)
         options.image_pieces = media.image_pieces if media else b""

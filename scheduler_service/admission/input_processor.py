@@ -25,6 +25,7 @@ from scheduler_service.adapter import Adapter
 from scheduler_service.admission import tokenizing, validation
 from scheduler_service.admission.encoder_rules import make_encodings
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
+from scheduler_service.admission.pooling_rules import check_head
 from scheduler_service.admission.preprocessing_pool import PreprocessingPool
 from scheduler_service.admission.prompts import (
     Prompts,
@@ -142,7 +143,9 @@ class InputProcessor:
             )
 
         if is_tokenized(request) and not request.HasField("lora"):
-            self._submit(state, request, lambda: read_prompts(request, model))
+            self._submit(
+                state, request, lambda: read_prompts(request, model, self._backend.limits())
+            )
         else:
             job = asyncio.create_task(self._prepare(state, request, entry, model))
             job.add_done_callback(lambda _: self._submit(state, request, job.result))
@@ -250,6 +253,8 @@ class InputProcessor:
         # An adapter's vocabulary is not known yet, so `_prepare` checks the ids again.
         widest = model.with_every_id if request.HasField("lora") else model
         validation.check_request(request, widest, self._backend.limits())
+        if not request.HasField("lora"):
+            check_head(request, model, None)
         num_sequences = max(beam_width(request.sampling), request.sampling.num_sequences)
         entry = _Entry((request.tenant, request.request_id), open_bytes(request, num_sequences))
         num_others = self._open_requests.held_by(request.tenant)
@@ -303,9 +308,10 @@ class InputProcessor:
                 request, entry.adapter.generation.sampling_defaults, lora.defaulted_keys
             )
             validation.check_request(request, model, self._backend.limits())
-        if is_tokenized(request):
-            return read_prompts(request, model)
+            check_head(request, model, entry.adapter)
         limits = self._backend.limits()
+        if is_tokenized(request):
+            return read_prompts(request, model, limits, EncodeOptions(entry.adapter))
 
         def read(cancelled: threading.Event) -> Prompts:
             audience = salt_hash(b"text", request.tenant, request.kv_cache.cache_salt)
@@ -326,20 +332,22 @@ class InputProcessor:
             return
         try:
             model, limits = state.model, self._backend.limits()
-            token_ids, encoder_ids, media = get_prompts()
+            token_ids, encoder_ids, media, later_prompts = get_prompts()
             encodings = make_encodings(request, encoder_ids, model, limits) if model.encoder else []
+            prompts = [token_ids, *later_prompts]
             max_len = validation.check_tokens(request, token_ids, model, limits)
             adapter, has_reuse = self._entries[state].adapter, self.settings.block_reuse
-            num_public = self._backend.public_prefixes.num_public_tokens(token_ids)
+            num_public = min(map(self._backend.public_prefixes.num_public_tokens, prompts))
             engine_request = make_engine_request(
                 request, token_ids, max_len, adapter, model, has_reuse, num_public, encodings, media
             )
+            engine_request.first.later_prompts = later_prompts
             engine_request.first.share = Share(
                 request.tenant, self._rules_of(request.tenant).weight
             )
             num_input = sum(encoding.num_tokens for encoding in encodings)
             if not model.encoder or model.encoder.has_decoder:
-                num_input += len(token_ids)
+                num_input += sum(map(len, prompts))
             self._backend.submit(state, engine_request)
             self._meter.started(state, self._entries[state].adapter_name, num_input)
         except OctavoError as error:

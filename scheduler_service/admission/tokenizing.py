@@ -8,7 +8,7 @@ from octavo_api.v1.request_pb2 import TokenIds
 from octavo_api.wire.limits import MAX_WORD_TOKENS
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission import bounds
-from scheduler_service.admission.prompts import read_prompt
+from scheduler_service.admission.prompt_ids import read_prompt
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.model.tokenizer import EncodeOptions, Tokenizer
 
@@ -27,6 +27,8 @@ def tokenize(
 ) -> pb.TokenizeResponse:
     if request.words:
         return _tokenize_words(request, _tokenizer_of(model, "words"))
+    if request.prompt.HasField("pair"):
+        raise OctavoError.invalid("prompt.pair", "can only be embedded or scored")
     response = pb.TokenizeResponse()
     token_ids = read_prompt(request.prompt, model, EncodeOptions(adapter, cancelled=cancelled))
     bounds.ids_below("prompt", token_ids, model.vocab_size)

@@ -20,12 +20,14 @@ from octavo_api.wire.options import (
     given_options,
     without_neutral,
 )
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.admission import bounds
 from scheduler_service.admission.chat_images import check_parts
 from scheduler_service.admission.embedding_batches import check_batch, map_prompts
 from scheduler_service.admission.encoder_rules import check_encoder_request, split_prompts
 from scheduler_service.admission.kv_rules import check_kv_options
 from scheduler_service.admission.multimodal_rules import check_multimodal, length_under_delta
+from scheduler_service.admission.pooling_rules import check_pooling
 from scheduler_service.admission.sampling_rules import check_sampling, resolve_sampling
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.output.beam_search import beam_width
@@ -55,6 +57,7 @@ def check_request(request: pb.GenerateRequest, model: ServedModel, limits: Reque
     if request.model and request.model not in (model.name, *model.served_names):
         message = f"model: this server serves {model.name}, not {request.model!r}"
         raise OctavoError(grpc.StatusCode.NOT_FOUND, message, "model")
+    check_pooling(request, model)
     check_encoder_request(request, model)
     if request.prompt.HasField("batch"):
         check_batch(request)
@@ -297,7 +300,9 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
     if kind is None:
         raise OctavoError.invalid("prompt", "one of text, chat and token_ids must be set")
     if kind == "batch":
-        raise OctavoError.invalid("prompt.batch", "can only be the prompt of a request to embed")
+        raise OctavoError.invalid(
+            "prompt.batch", "can only be the prompt of a request to embed or score"
+        )
     if prompt.truncate_prompt_tokens < 0:
         raise OctavoError.invalid("prompt.truncate_prompt_tokens", "must not be negative")
     if kind == "token_ids":
@@ -306,6 +311,12 @@ def check_prompt(prompt: pb.Prompt, model: ServedModel, max_model_len: int) -> N
     if not model.tokenizer:
         raise OctavoError.invalid(field, "the model has no tokenizer; send token_ids")
     num_chars = len(prompt.text)
+    if kind == "pair":
+        if prompt.truncate_prompt_tokens or prompt.HasField("add_special_tokens"):
+            raise OctavoError.invalid(
+                field, "always has its special tokens, and is cut by truncate"
+            )
+        num_chars = len(prompt.pair.first) + len(prompt.pair.second)
     if kind == "chat":
         if not 0 < len(prompt.chat.messages) <= MAX_CHAT_MESSAGES:
             raise OctavoError.invalid(field, f"must have 1 to {MAX_CHAT_MESSAGES} messages")
@@ -333,7 +344,7 @@ def check_tokens(
     """Makes the checks that need the prompt's tokens, and returns the sequence's most tokens."""
     count, config = len(token_ids), model.config
     max_len = total_length(request, count, limits.max_model_len)
-    if model.encoder and not model.encoder.has_decoder:
+    if is_pooled(request) or config.pooling.is_pooling_only:
         return count + 1
     if count > limits.max_prompt_tokens:
         problem = (

@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from octavo_api.errors import OctavoError
-from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2, usage_pb2
+from octavo_api.v1 import adapter_pb2, kv_pb2, pooling_pb2, stats_pb2, usage_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.response_pb2 import GenerateResponse
@@ -23,6 +23,7 @@ from octavo_api.wire.options import RequestFeature, active_options
 from scheduler_service.admission import bounds
 from scheduler_service.admission.input_processor import InputProcessor
 from scheduler_service.api.multiplex import MultiplexSession
+from scheduler_service.api.scoring import Scorer
 from scheduler_service.api.vocabulary import VocabularyPages
 from scheduler_service.api.write_throttle import WriteThrottle
 from scheduler_service.cluster.fleet import Fleet
@@ -58,8 +59,15 @@ class ExecutorServicer:
         self._meter = meter
         self._write_throttle = WriteThrottle()
         self._vocabulary = VocabularyPages()
+        self._scorer = Scorer(inputs, self._run_whole)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> GenerateResponse:
+        async with _errors_as_status(context):
+            _refuse_callback(request)
+            bounds.refuse_conflicts(active_options(request), RequestFeature.UNARY_CALL)
+            return await self._run_whole(request)
+
+    async def _run_whole(self, request: GenerateRequest) -> GenerateResponse:
         ended = asyncio.Event()
         state: RequestState | None = None
 
@@ -67,23 +75,20 @@ class ExecutorServicer:
             if state and state.has_ended:
                 ended.set()
 
-        async with _errors_as_status(context):
-            _refuse_callback(request)
-            bounds.refuse_conflicts(active_options(request), RequestFeature.UNARY_CALL)
-            state = self._inputs.open(request, on_output)
-            try:
-                if not state.has_ended:
-                    await ended.wait()
-                if state.error:
-                    raise state.error
-                response = GenerateResponse()
-                state.take_response(response, MAX_MESSAGE_BYTES)
-                if state.has_response:
-                    message = f"the result exceeds {MAX_MESSAGE_BYTES} bytes; use GenerateStream"
-                    raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-                return response
-            finally:
-                self._inputs.close(state)
+        state = self._inputs.open(request, on_output)
+        try:
+            if not state.has_ended:
+                await ended.wait()
+            if state.error:
+                raise state.error
+            response = GenerateResponse()
+            state.take_response(response, MAX_MESSAGE_BYTES)
+            if state.has_response:
+                message = f"the result exceeds {MAX_MESSAGE_BYTES} bytes; use GenerateStream"
+                raise OctavoError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+            return response
+        finally:
+            self._inputs.close(state)
 
     async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
         has_output = asyncio.Event()
@@ -111,6 +116,24 @@ class ExecutorServicer:
         self, messages: AsyncIterator[pb.MultiplexRequest], context: Context
     ) -> None:
         await MultiplexSession(self._inputs).run(messages, context.write)
+
+    async def Classify(
+        self, request: pooling_pb2.ClassifyRequest, context: Context
+    ) -> pooling_pb2.ClassifyResponse:
+        async with _errors_as_status(context):
+            return await self._scorer.classify(request)
+
+    async def Score(
+        self, request: pooling_pb2.ScoreRequest, context: Context
+    ) -> pooling_pb2.ScoreResponse:
+        async with _errors_as_status(context):
+            return await self._scorer.score(request)
+
+    async def Rerank(
+        self, request: pooling_pb2.RerankRequest, context: Context
+    ) -> pooling_pb2.RerankResponse:
+        async with _errors_as_status(context):
+            return await self._scorer.rerank(request)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         if not request.request_id:
@@ -181,6 +204,9 @@ class ExecutorServicer:
                 max_open_requests=self._inputs.settings.max_open_requests,
                 max_open_bytes=self._inputs.settings.max_open_bytes,
                 speculation=limits.speculation,
+                opening_token_ids=model.tokenizer.opening_ids if model.tokenizer else (),
+                closing_token_ids=model.tokenizer.closing_ids if model.tokenizer else (),
+                max_pooled_tokens=limits.max_pooled_tokens,
             )
 
     async def GetStatus(

@@ -201,6 +201,8 @@ class RequestQueues:
             stats.num_missed_blocks = num_known - stats.num_reused_blocks
             stats.num_onboarded_blocks = sum(len(hit.on_host) for hit in match.hits)
             stats.num_cached_encoder_tokens = blocks.num_encoder_tokens - match.num_encoder_tokens
+        elif sequence.later_prompts and not sequence.epoch:
+            stats.num_cached_tokens += min(start.num_tokens, sequence.num_prompt_tokens)
         self._take_slot(sequence, start.num_tokens)
         sequence.awaited_transfer = start.transfer
         return start.copies

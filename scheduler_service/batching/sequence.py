@@ -69,6 +69,8 @@ class Sequence:
     encoding: worker_pb2.Encoding | None = None  # without its blocks
     # These are its request's encodings. A batch of prompts may have several, with a sequence each.
     request_encodings: abc.Sequence[worker_pb2.Encoding] = ()
+    # On a causal model, such a batch's prompts after the first have a sequence each.
+    later_prompts: abc.Sequence["array[int]"] = ()
     # No chunk may end inside one of these, which are images with bidirectional attention.
     whole_spans: tuple[range, ...] = ()
     stats: RequestStats = field(default_factory=RequestStats)
@@ -142,7 +144,14 @@ class Sequence:
     def must_encode(self) -> bool:
         """Whether the request wants the encoder's output itself, which no cache keeps."""
         options = self.options
-        return bool(options and (options.returns_encoder_output or options.returns_embedding))
+        return bool(
+            options
+            and (
+                options.returns_encoder_output
+                or options.returns_embedding
+                or options.returns_scores
+            )
+        )
 
     def shortest_chunk(self, start: int) -> int:
         """Returns the fewest tokens that a step can compute from a position."""

@@ -57,6 +57,7 @@ class ModelInfo:
                 self.peer_traits = self.traits | chat_traits(
                     self._chat_template, self._settings.trust_chat_text
                 )
+                self.peer_traits["--truncate-inputs"] = str(self._settings.truncate_inputs)
                 self.root_hash = root_hash(
                     info.model_digest, info.dtype, info.tokens_per_block, info.cache_groups
                 )
@@ -85,6 +86,8 @@ class ModelInfo:
         max_prompt_tokens = max_model_len - 1
         if settings.chunking_policy == "none":
             max_prompt_tokens = min(max_prompt_tokens, *(info.max_batch_tokens for info in infos))
+        max_encoder_tokens = min(info.model_config.encoder.max_tokens for info in infos)
+        own_limit = infos[0].model_config.pooling.max_tokens or max_prompt_tokens
         self.limits = RequestLimits(
             max_model_len,
             max_prompt_tokens,
@@ -92,8 +95,10 @@ class ModelInfo:
             settings.max_pin_seconds,
             settings.block_reuse,
             _speculation([info.speculation for info in infos]),
-            min(info.model_config.encoder.max_tokens for info in infos),
+            max_encoder_tokens,
             min(info.max_batch_tokens for info in infos),
+            max_encoder_tokens or min(max_prompt_tokens, own_limit),
+            settings.truncate_inputs,
         )
         least = worker_pb2.AdapterCapacity()
         least.CopyFrom(infos[0].adapters)

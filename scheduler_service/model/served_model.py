@@ -132,3 +132,5 @@ class RequestLimits:
     speculation: SpeculationInfo = field(default_factory=SpeculationInfo)
     max_encoder_tokens: int = 0
     max_batch_tokens: int = 0
+    max_pooled_tokens: int = 0  # of an input to embed or score
+    truncates_inputs: bool = False

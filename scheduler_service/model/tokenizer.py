@@ -7,12 +7,14 @@ import secrets
 import tempfile
 import threading
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -26,13 +28,15 @@ from scheduler_service.model.chat_renderer import ChatRenderer
 from scheduler_service.model.control_tokens import MarkedText, any_of, looks_like_markup
 from scheduler_service.model.renderer_protocol import RendererSetup
 from scheduler_service.model.window_cache import WindowCache
-from scheduler_service.model.windowed_encoding import Stretch, encode_in_windows
+from scheduler_service.model.windowed_encoding import WINDOW_CHARS, Stretch, encode_in_windows
 
 # transformers' clean_up_tokenization_spaces makes these replacements, in this order.
 _CLEAN_UPS = tuple(
     (spaced, spaced.strip())
     for spaced in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 )
+# A call cannot be interrupted, and this bounds its time and its memory.
+_MAX_BATCH_CHARS = 1 << 18
 _NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as characters from 256 up.
@@ -64,6 +68,20 @@ class EncodeOptions:
 
 
 NO_OPTIONS = EncodeOptions()
+
+
+class PairForm(NamedTuple):
+    """The ids that the tokenizer puts before, between and after the texts of a pair."""
+
+    opening: "array[int]"
+    middle: "array[int]"
+    closing: "array[int]"
+    # If the second text's tokens have type 1, the last so many of these ids have it too.
+    num_second_type: int | None
+
+    @property
+    def num_ids(self) -> int:
+        return len(self.opening) + len(self.middle) + len(self.closing)
 
 
 class TooManyTokensError(Exception):
@@ -109,6 +127,7 @@ class Tokenizer:
         self.clean_ups = _CLEAN_UPS if is_cleaned else ()
         opening, closing = _ids_around_a_text(self._backend)
         self.opening_ids, self.closing_ids = array("i", opening), array("i", closing)
+        self.pair_form = _pair_form(self._backend, "token_type_ids" in wrapper.model_input_names)
 
         self._unknown_id: int | None = wrapper.unk_token_id
         special, markup = self._index_added_tokens()
@@ -173,6 +192,13 @@ class Tokenizer:
         stretches = encode_in_windows(self._backend, text, self._windows, options.audience)
         token_ids = _collect(stretches, options)
         return self.opening_ids + token_ids + self.closing_ids if add_special_tokens else token_ids
+
+    def encode_short_texts(self, texts: Iterable[str]) -> dict[str, "array[int]"]:
+        """Returns the own ids of as many short texts as one call can take, on several cores."""
+        short = [text for text in texts if len(text) <= WINDOW_CHARS]
+        short = short[: bisect_right([*accumulate(map(len, short))], _MAX_BATCH_CHARS)]
+        encodings = self._backend.encode_batch_fast(short, add_special_tokens=False)
+        return {text: array("i", it.ids) for text, it in zip(short, encodings, strict=True)}
 
     def encode_prompt(
         self, prompt: request_pb2.Prompt, options: EncodeOptions = NO_OPTIONS
@@ -325,6 +351,20 @@ def _ids_around_a_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[i
     encoding = backend.encode("a")
     own = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def _pair_form(backend: tokenizers.Tokenizer, has_types: bool) -> PairForm:
+    encoding = backend.encode("a", "a")
+    parts, place = [array("i"), array("i"), array("i")], 0
+    for token_id, sequence in zip(encoding.ids, encoding.sequence_ids, strict=True):
+        if sequence is None:
+            parts[place].append(token_id)
+        else:
+            place = sequence + 1
+    is_typed = (has_types and 1 in encoding.type_ids) or None
+    types = zip(encoding.type_ids, encoding.sequence_ids, strict=True)
+    count = sum(kind == 1 and sequence is None for kind, sequence in types)
+    return PairForm(parts[0], parts[1], parts[2], is_typed and count)
 
 
 def _collect(stretches: Iterator[Stretch], options: EncodeOptions) -> "array[int]":

@@ -27,6 +27,9 @@ def traits_of(info: worker_pb2.GetInfoResponse) -> dict[str, str]:
             info.adapters.page_elements
         ),
         "logits processors": ",".join(info.logits_processors) or "none",
+        "pooling (--pooling, --label-tokens, sentence-transformers' files)": sha256(
+            info.model_config.pooling.SerializeToString(deterministic=True)
+        ).hexdigest()[:_DIGITS],
     }
 
 

@@ -10,13 +10,15 @@ from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.columns import ROW_FAILED
 from octavo_api.wire.multiplex import NewTokens
 from octavo_api.wire.resume import has_logits
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.batching.queues import RequestQueues
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.output.beam_search import BeamSearch, beam_width
 from scheduler_service.output.decoding import Decoding, Samples, stop_returning_encodings
-from scheduler_service.output.embedding_batch import EmbeddingBatch
+from scheduler_service.output.pooled_batch import PooledBatch
 from scheduler_service.output.prompt_scores import PromptScores
+from scheduler_service.output.scores import labelled_scores
 from scheduler_service.output.sequence_output import Output, bytes_per_token
 
 if TYPE_CHECKING:
@@ -125,8 +127,8 @@ class LocalRequest:
                 raise OctavoError(grpc.StatusCode.INTERNAL, f"{problem} or were NaN")
             if extras:
                 self._accept_extras(decoding, sequence, extras)
-            if not (token_ids or fault):
-                pass  # The row was a chunk of the prompt.
+            if not (token_ids or fault) or sequence not in decoding.live:
+                pass  # The row was a chunk of the prompt, or has given its embedding or scores.
             elif extras and state.callbacks and not sequence.edited_logits:
                 index = decoding.live[sequence]
                 state.callbacks.ask(sequence, index, extras.output.logits, state.fail)
@@ -239,12 +241,12 @@ class LocalRequest:
         state, first = self._state, self.first
         request, config, prompt = state.request, state.request.output, first.token_ids
         first.stats, first.traceparent = self.stats, state.traceparent
-        state.num_prompt_tokens = len(prompt)
+        state.num_prompt_tokens = len(prompt) + sum(map(len, first.later_prompts))
         state.num_encoder_tokens = sum(it.num_tokens for it in first.request_encodings)
         self._kv_result = first.kv_result
         max_tokens = first.max_len - len(prompt)
         resume = request.resume if request.HasField("resume") else None
-        if config.prompt_token_ids or first.num_scored is not None:
+        if config.prompt_token_ids or (first.num_scored is not None and not is_pooled(request)):
             self._prompt_scores = PromptScores(config, prompt, state.logits)
             if resume:
                 self._prompt_scores.skip(first, resume)
@@ -279,26 +281,37 @@ class LocalRequest:
         logits = self._state.logits if request.output.generation_logits else None
         if beam_width(request.sampling):
             return BeamSearch(output, request.sampling, max_tokens, logits)
-        if request.prompt.HasField("batch"):
-            return EmbeddingBatch(output, resume)
+        if is_pooled(request):
+            return PooledBatch(output, resume)
         return Samples(output, request.sampling.num_sequences or 1, logits, resume)
 
     def _accept_extras(self, decoding: Decoding, sequence: Sequence, extras: RowExtras) -> None:
         state, row = self._state, extras.output
         if row.error:
             raise OctavoError(grpc.StatusCode.ABORTED, row.error)
-        if state.encoder_results is not None and (row.encoder_output or row.embedding):
-            embedding = row.embedding
-            if isinstance(decoding, EmbeddingBatch):
-                embedding = decoding.accept_vectors(sequence, embedding)
+        if state.encoder_results is not None and (
+            row.encoder_output or row.embedding or row.scores
+        ):
+            pooled = None
+            if isinstance(decoding, PooledBatch):
+                values = decoding.accept_values(sequence, row.embedding or row.scores)
                 if decoding.live:
                     return
-            state.encoder_results.put(row.encoder_output, embedding)
+                pooled = self._pooled_response(values)
+            state.encoder_results.put(row.encoder_output, pooled)
             stop_returning_encodings(sequence)
             if not state.model.config.encoder.has_decoder:
                 decoding.finish(pb.FINISH_REASON_LENGTH)
         if self._prompt_scores and row.HasField("first_scored"):
             self._prompt_scores.accept(sequence, row)
+
+    def _pooled_response(self, values: bytes) -> pb.GenerateResponse:
+        request, config = self._state.request, self._state.model.config.pooling
+        if request.output.embedding:
+            return pb.GenerateResponse(embedding=values)
+        is_raw = request.pooling.raw_scores
+        scores, labels = labelled_scores(values, config, self.first.adapter, is_raw)
+        return pb.GenerateResponse(scores=scores, labels=labels)
 
 
 def _has_more_than_tokens(request: request_pb2.GenerateRequest) -> bool:

@@ -74,26 +74,27 @@ class LogitsQueue:
 
 
 class EncoderResults:
-    """Holds the encoder's output and its pooled embedding, for a request that returns them."""
+    """Holds an encoder's output, and an embedding or scores, for a request that returns them."""
 
     def __init__(self, backlog: Backlog, hidden_size: int) -> None:
         self._rows = LogitsQueue(backlog, hidden_size, "encoder_output")
-        self._embedding = b""
+        self._pooled: pb.GenerateResponse | None = None
 
     def __bool__(self) -> bool:
         """Says whether anything is unsent."""
-        return bool(self._rows.chunks or self._embedding)
+        return bool(self._rows.chunks or self._pooled)
 
-    def put(self, rows: bytes, embedding: bytes = b"") -> None:
+    def put(self, rows: bytes, pooled: pb.GenerateResponse | None = None) -> None:
         """Queues the results, or raises OctavoError if the tenant's backlog has no room."""
         self._rows.reserve(len(rows))
         self._rows.put(None, rows)
-        self._embedding = embedding
+        self._pooled = pooled
 
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
-        if self._embedding:
-            response.embedding, self._embedding = self._embedding, b""
-        return len(response.embedding) + self._rows.move(response, max_bytes)
+        pooled, self._pooled = self._pooled, None
+        if pooled:
+            response.MergeFrom(pooled)
+        return (pooled.ByteSize() if pooled else 0) + self._rows.move(response, max_bytes)
 
     def close(self) -> None:
         self._rows.close()

@@ -13,6 +13,7 @@ from octavo_api.v1 import executor_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.multiplex import NewTokens
 from octavo_api.wire.resume import ResumeState, has_logits
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.callbacks import LogitsCallbacks
@@ -96,9 +97,9 @@ class RequestState:
         self.sent_usage: pb.Usage | None = None
         self.callbacks = callbacks
         self.logits = LogitsQueue(backlog, model.config.vocab_size_padded)
-        self.encoder_results = (
-            EncoderResults(backlog, model.config.hidden_size) if model.encoder else None
-        )
+        self.encoder_results = None
+        if model.encoder or is_pooled(request):
+            self.encoder_results = EncoderResults(backlog, model.config.hidden_size)
         self.local = LocalRequest(self)
         self._source: OutputSource = self.local
         self._has_client_id = request.HasField("client_id")

@@ -137,7 +137,7 @@ class Dispatcher:
             first.request_encodings,
             engine_request.media,
         )
-        new.first.share = first.share
+        new.first.share, new.first.later_prompts = first.share, first.later_prompts
         return new
 
     def _choose(

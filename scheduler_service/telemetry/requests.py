@@ -9,6 +9,7 @@ from octavo_api.runtime.logs import log_event
 from octavo_api.runtime.tracing import Span, start_span
 from octavo_api.v1 import request_pb2, response_pb2
 from octavo_api.wire.prompt_batches import num_prompts
+from octavo_api.wire.scoring import is_pooled
 from scheduler_service.admission.validation import MAX_NAME_CHARS
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.telemetry.metrics import Metrics
@@ -51,7 +52,7 @@ class RequestTelemetry:
             metrics.tokens_per_step.observe(times.tokens_per_step)
         if (num_later := state.local.num_generated - 1) > 0:
             metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
-        if state.model.encoder and times.first_scheduled_time:
+        if times.first_scheduled_time and (state.model.encoder or is_pooled(state.request)):
             self._note_encoding(state, outcome)
         span = self._spans.pop(state, None)
         if span or self._logs_requests:
@@ -68,7 +69,10 @@ class RequestTelemetry:
         metrics, times = self._metrics, state.timeline
         metrics.encoder_tokens.inc(state.num_encoder_tokens)
         metrics.cached_encoder_tokens.inc(state.stats.num_cached_encoder_tokens)
-        # A request to an encoder-only model has no token to be timed by.
+        if not state.model.encoder:
+            metrics.prompt_tokens.inc(state.num_prompt_tokens)
+            metrics.cached_tokens.inc(state.stats.num_cached_tokens or 0)
+        # A request that generates nothing has no token to be timed by.
         if not state.model.config.encoder.has_decoder and outcome == "length":
             for _ in range(num_prompts(state.request)):
                 metrics.queue.observe(times.first_scheduled_time - times.arrival_time)

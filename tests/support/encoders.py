@@ -16,6 +16,9 @@ _WHISPER |= {"bos_token_id": 1, "eos_token_id": 1, "begin_suppress_tokens": None
 _BERT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
 _BERT |= {"intermediate_size": 80, "max_position_embeddings": 160}
 _XMOD = _BERT | {"languages": ["en_XX", "de_DE", "fr_XX"]}
+_MODERNBERT = _BERT | {"num_hidden_layers": 4, "local_attention": 8}
+_MODERNBERT |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+_BIASES = {f"{name}_bias": True for name in ("norm", "attention", "mlp", "classifier")}
 TINY = {
     "t5": ("t5", _T5),
     "flan-t5": ("t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
@@ -23,6 +26,10 @@ TINY = {
     "whisper": ("whisper", _WHISPER),
     "bert": ("bert", _BERT),
     "roberta": ("roberta", _BERT),
+    "mpnet": ("mpnet", _BERT),
+    "distilbert": ("distilbert", {"dim": 48, "n_layers": 2, "n_heads": 3, "hidden_dim": 80}),
+    "modernbert": ("modernbert", _MODERNBERT),
+    "modernbert-biased": ("modernbert", _MODERNBERT | _BIASES | {"classifier_pooling": "mean"}),
     "xmod": ("xmod", _XMOD),
     "xmod-pre-norm": (
         "xmod",
@@ -36,11 +43,11 @@ _CLASSES = {
 }
 
 
-def tiny_encoder_model(name, spread=0.2, **overrides):
+def tiny_encoder_model(name, spread=0.2, loader=None, **overrides):
     model_type, values = TINY[name]
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **{"vocab_size": VOCAB_SIZE} | values | overrides)
-    model = _CLASSES.get(model_type, AutoModel).from_config(config)
+    model = (loader or _CLASSES.get(model_type, AutoModel)).from_config(config)
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
             if tensor.is_floating_point():

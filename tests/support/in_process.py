@@ -15,12 +15,14 @@ from gpu_worker.startup.replica import start_replica
 from octavo import Completion
 from octavo.client.request import build_request
 from octavo_api.settings.core import SchedulerSettings, WorkerSettings, select
+from octavo_api.v1.request_pb2 import Prompt
 from octavo_api.v1.response_pb2 import GenerateResponse
 from scheduler_service.admission.encoder_rules import make_encodings
 from scheduler_service.admission.engine_request import make_engine_request
 from scheduler_service.admission.prompts import read_prompts
 from scheduler_service.engine.core import EngineCore
-from scheduler_service.model.served_model import RequestLimits, ServedModel
+from scheduler_service.model.model_info import ModelInfo
+from scheduler_service.model.served_model import ServedModel
 from scheduler_service.model.tokenizer import Tokenizer
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
@@ -38,6 +40,9 @@ class Engine:
         paths = self._replica.tokenizer_paths if has_tokenizer else []
         tokenizer = Tokenizer({path.name: path.read_bytes() for path in paths}) if paths else None
         self._model = ServedModel.of(self._replica.info, tokenizer, ())
+        model_info = ModelInfo(select(SchedulerSettings, settings))
+        model_info.measure([self._replica.info])
+        self._limits = model_info.limits
 
     def generate(self, prompt, **options):
         return self.generate_all([(prompt, options)])[0]
@@ -67,18 +72,19 @@ class Engine:
         return [state.error or _completion(state) for state in states]
 
     def _add(self, prompt, options):
-        request = build_request(prompt, {"metrics": True, "logprobs": True} | options, "")
-        model, core = self._model, self.core
-        token_ids, encoder_ids, media = read_prompts(request, model)
-        encodings = []
-        if model.encoder:
-            most = {"max_encoder_tokens": model.encoder.max_tokens}
-            limits = RequestLimits(0, 0, 0, 0, True, **most)
-            encodings = make_encodings(request, encoder_ids, model, limits)
+        is_built = isinstance(prompt, Prompt)
+        options = {"metrics": True, "logprobs": True} | options
+        request = build_request(None if is_built else prompt, options, "")
+        if is_built:
+            request.prompt.CopyFrom(prompt)
+        model, core, limits = self._model, self.core, self._limits
+        token_ids, encoder_ids, media, later_prompts = read_prompts(request, model, limits)
+        encodings = make_encodings(request, encoder_ids, model, limits) if model.encoder else []
         max_len = len(token_ids) + (request.max_tokens or 1)
         first, attachment, *_ = make_engine_request(
             request, token_ids, max_len, None, model, True, 0, encodings, media
         )
+        first.later_prompts = later_prompts
         state = RequestState(request, model, lambda: None, Backlog(1 << 30))
         state.on_end = partial(core.remove_request, state.stats)
         number = core.add_request(state.run_locally(first), has_attachment=bool(attachment))

@@ -5,6 +5,7 @@ from octavo.audio.segments import Segment
 from octavo.client.async_client import AsyncClient
 from octavo.client.completion import Completion, Usage
 from octavo.client.multiplexer import Multiplexer
+from octavo.client.scoring import Classification, RankedDocument
 from octavo.client.sync_client import Client
 from octavo.client.transcription import Transcript
 from octavo.executor import *  # noqa: F403
@@ -18,6 +19,7 @@ from octavo_api.rpc.channels import Credentials
 __all__ = [
     "LLM",
     "AsyncClient",
+    "Classification",
     "Client",
     "Completion",
     "CompletionOutput",
@@ -31,6 +33,7 @@ __all__ = [
     "Multiplexer",
     "OctavoError",
     "PeftTaskNotCachedException",
+    "RankedDocument",
     "RequestOutput",
     "SamplingParams",
     "Segment",

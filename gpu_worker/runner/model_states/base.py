@@ -64,6 +64,9 @@ class ModelState:
         """Add what every forward pass reads. Graphs capture this, so its tensors must not move."""
         return step
 
+    def add_outputs(self, rows: HostRows, logits: Tensor, outputs: StepOutputs) -> None:
+        """Add what the rows' options ask of the forward pass. Only rank 0 calls this."""
+
     def finish(self, step: worker_pb2.StepRequest) -> None:
         """Launch the work that must follow the forward pass. This is never part of a graph."""
 

@@ -1,7 +1,7 @@
 """Runs a model's encoder over each sequence's whole input, in the step that the sequence joins."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from gpu_worker.batch.rows import HostRows
 from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.cuda_graphs import GraphPool
 from gpu_worker.layers.attention import ForwardStep
+from gpu_worker.layers.pooling import HeadWeights, pool_rows
 from gpu_worker.models.encoders import EncoderSpec
 from gpu_worker.runner.model_states.base import Forward, ModelState, Prepared
 from gpu_worker.runner.model_states.cross_tables import CrossTables
@@ -62,7 +63,15 @@ def _passes(due: Sequence[_Due], max_inputs: int) -> Iterator[list[_Due]]:
 class EncoderState(ModelState):
     """Encodes new sequences' inputs, and returns the outputs or embeddings that they ask for."""
 
-    def __init__(self, spec: EncoderSpec, limits: Limits, encoder: EncoderPass) -> None:
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        limits: Limits,
+        encoder: EncoderPass,
+        head_of: Callable[[int], HeadWeights] | None,
+    ) -> None:
+        """`head_of` gives the classification head of the adapter in a slot."""
+        self._pooler, self._head_of = encoder.model.pooler, head_of
         self._spec = spec
         self._config = spec.encoder
         self._limits = limits
@@ -91,7 +100,7 @@ class EncoderState(ModelState):
             if not own.runs:
                 continue
             require(sequence.slot in slots, "a sequence whose encoder runs needs a row")
-            count = len(read_column(own.token_ids, "encoding.token_ids", self._spec.vocab_size))
+            count = len(read_column(own.token_ids, "encoding.token_ids", self._spec.num_input_ids))
             size = attachment.encoder_features.size if attachment else 0
             if config.feature_size:
                 fits = size == config.num_frames * config.feature_size
@@ -129,8 +138,9 @@ class EncoderState(ModelState):
     def warm_up(self, shapes: Sequence[StepShape], forward: Forward) -> None:
         for inputs in self._dummy_inputs(shapes):
             hidden, bound = self._encoder.run(inputs, is_warm_up=True)
-            if self._config.embedding_size:
-                self._encoder.model.pool(hidden, bound)
+            if self._pooler:
+                for mode in (*self._pooler.plan.modes, self._pooler.head.mode):
+                    pool_rows(hidden, bound, mode)
 
     def _run_pass(self, due: Sequence[_Due], outputs: StepOutputs | None) -> None:
         hidden, bound = self._encoder.run([it.input for it in due])
@@ -141,10 +151,22 @@ class EncoderState(ModelState):
             for it, part in zip(due, parts, strict=True):
                 if it.options.returns_encoder_output:
                     outputs.add_encoded("encoder_output", [it.row], part[None])
+        if not (pooler := self._pooler):
+            return
+        pool = partial(pool_rows, hidden, bound)
         if any(it.options.returns_embedding for it in due):
             rows = (it.row if it.options.returns_embedding else None for it in due)
             wanting = [row for row, it in zip(rows, due, strict=True) for _ in it.input.lengths]
-            outputs.add_encoded("embedding", wanting, self._encoder.model.pool(hidden, bound))
+            outputs.add_encoded("embedding", wanting, pooler.embed(pool))
+        if any(it.options.returns_scores for it in due):
+            owners = [it for it in due for _ in range(len(it.input.lengths))]
+            slots = {
+                place: it.input.adapter_slot
+                for place, it in enumerate(owners)
+                if it.options.returns_scores
+            }
+            for places, logits in pooler.classify(pool(pooler.head.mode), slots, self._head_of):
+                outputs.add_encoded("scores", [owners[place].row for place in places], logits)
 
     def _input(
         self, sequence: worker_pb2.NewSequence, batch: PersistentBatch, adapter_slot: int

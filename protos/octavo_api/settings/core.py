@@ -236,9 +236,22 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
     logits_processor: tuple[str, ...] = setting(
         (), "NAME=MODULE:ATTRIBUTE: a logits processor that requests may name; repeatable."
     )
+    model_impl: str = setting(
+        "auto",
+        "auto, native or transformers. auto uses transformers' module if Octavo has none.",
+        pattern="auto|native|transformers",
+    )
     cuda_graphs: bool = setting(True, "Replay small steps as CUDA graphs on a GPU.")
     language_model_only: bool = setting(
         False, "Leave the vision encoder unloaded, which saves memory. Images are then refused."
+    )
+    pooling: str = setting(
+        "auto",
+        "lasttoken, mean or cls: give embeddings pooled so, if the model's folder does not say.",
+        pattern="auto|lasttoken|mean|cls",
+    )
+    label_tokens: tuple[str, ...] = setting(
+        (), "Rerank by a token's logit, less a second token's if this is repeated: yes, then no."
     )
     random_weights: bool = setting(False, "Make random weights from config.json, for benchmarks.")
 
@@ -249,6 +262,9 @@ class SchedulerSettings(KvCacheSettings):
     chat_template: str | None = setting(None, "A Jinja file to use in place of the model's own.")
     trust_chat_text: bool = setting(
         False, "Read special tokens that users and tools spell in a chat as those tokens. Unsafe."
+    )
+    truncate_inputs: bool = setting(
+        False, "Cut a text that is too long to embed or score, unless its request says not to."
     )
     metrics_port: int | None = setting(
         None, "Serves the scheduler's /metrics on this port, without a gateway.", range=(0, 65535)

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import kv_pb2 as _kv_pb2
+from octavo_api.v1 import pooling_pb2 as _pooling_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import speculation_pb2 as _speculation_pb2
@@ -655,6 +656,7 @@ class ModelConfig(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     HAS_MROPE_FIELD_NUMBER: _builtins.int
     IS_LANGUAGE_MODEL_ONLY_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     vocab_size_padded: _builtins.int
     """Rows of the embedding, and the width of a row of logits."""
     num_attention_layers: _builtins.int
@@ -696,6 +698,10 @@ class ModelConfig(_message.Message):
     def images(self) -> Global___ImageConfig:
         """This is absent if the model takes no images."""
 
+    @_builtins.property
+    def pooling(self) -> _pooling_pb2.PoolingConfig:
+        """Its embeddings and scores. This is absent for an encoder-decoder model."""
+
     def __init__(
         self,
         *,
@@ -715,10 +721,11 @@ class ModelConfig(_message.Message):
         images: Global___ImageConfig | None = ...,
         has_mrope: _builtins.bool = ...,
         is_language_model_only: _builtins.bool = ...,
+        pooling: _pooling_pb2.PoolingConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "images", b"images"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "images", b"images", "pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "has_mrope", b"has_mrope", "head_size", b"head_size", "hidden_size", b"hidden_size", "images", b"images", "indexer_head_size", b"indexer_head_size", "is_language_model_only", b"is_language_model_only", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "has_key_only_cache", b"has_key_only_cache", "has_mrope", b"has_mrope", "head_size", b"head_size", "hidden_size", b"hidden_size", "images", b"images", "indexer_head_size", b"indexer_head_size", "is_language_model_only", b"is_language_model_only", "kv_dtype", b"kv_dtype", "max_positions", b"max_positions", "num_attention_layers", b"num_attention_layers", "num_heads", b"num_heads", "num_kv_heads", b"num_kv_heads", "num_rnn_layers", b"num_rnn_layers", "pooling", b"pooling", "quantization", b"quantization", "vocab_size_padded", b"vocab_size_padded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -988,6 +995,9 @@ class GetModelInfoResponse(_message.Message):
     GENERATION_CONFIG_FIELD_NUMBER: _builtins.int
     ADDED_TOKENS_FIELD_NUMBER: _builtins.int
     ADDED_SPECIAL_IDS_FIELD_NUMBER: _builtins.int
+    OPENING_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CLOSING_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MAX_POOLED_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The Hugging Face id or folder, as given to the worker."""
     architecture: _builtins.str
@@ -1028,6 +1038,8 @@ class GetModelInfoResponse(_message.Message):
     """The sampling settings in the model's generation_config.json, as a JSON object. Or empty.
     The gateway takes them as defaults, and gRPC requests do not.
     """
+    max_pooled_tokens: _builtins.int
+    """The most tokens in an input to embed or score."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that GenerateRequest.model accepts."""
@@ -1068,6 +1080,14 @@ class GetModelInfoResponse(_message.Message):
     def added_special_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of those that are special."""
 
+    @_builtins.property
+    def opening_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The special tokens that the tokenizer puts before every text."""
+
+    @_builtins.property
+    def closing_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that it puts after every text."""
+
     def __init__(
         self,
         *,
@@ -1100,10 +1120,13 @@ class GetModelInfoResponse(_message.Message):
         generation_config: _builtins.str = ...,
         added_tokens: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         added_special_ids: _abc.Iterable[_builtins.int] | None = ...,
+        opening_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        closing_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        max_pooled_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model_config", b"model_config", "speculation", b"speculation", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_special_ids", b"added_special_ids", "added_tokens", b"added_tokens", "architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "tool_call_format", b"tool_call_format", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_special_ids", b"added_special_ids", "added_tokens", b"added_tokens", "architecture", b"architecture", "cache_groups", b"cache_groups", "chat_template", b"chat_template", "closing_token_ids", b"closing_token_ids", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_chat_template", b"has_chat_template", "has_tokenizer", b"has_tokenizer", "logits_processors", b"logits_processors", "lora_modules", b"lora_modules", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_beam_width", b"max_beam_width", "max_model_len", b"max_model_len", "max_open_bytes", b"max_open_bytes", "max_open_requests", b"max_open_requests", "max_pooled_tokens", b"max_pooled_tokens", "max_prompt_tokens", b"max_prompt_tokens", "model", b"model", "model_config", b"model_config", "opening_token_ids", b"opening_token_ids", "response_template", b"response_template", "root_hash", b"root_hash", "served_names", b"served_names", "speculation", b"speculation", "tokens_per_block", b"tokens_per_block", "tool_call_format", b"tool_call_format", "vocab_size", b"vocab_size", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

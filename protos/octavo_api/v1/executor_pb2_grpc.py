@@ -6,6 +6,7 @@ import warnings
 from octavo_api.v1 import adapter_pb2 as octavo__api_dot_v1_dot_adapter__pb2
 from octavo_api.v1 import executor_pb2 as octavo__api_dot_v1_dot_executor__pb2
 from octavo_api.v1 import kv_pb2 as octavo__api_dot_v1_dot_kv__pb2
+from octavo_api.v1 import pooling_pb2 as octavo__api_dot_v1_dot_pooling__pb2
 from octavo_api.v1 import request_pb2 as octavo__api_dot_v1_dot_request__pb2
 from octavo_api.v1 import response_pb2 as octavo__api_dot_v1_dot_response__pb2
 from octavo_api.v1 import stats_pb2 as octavo__api_dot_v1_dot_stats__pb2
@@ -56,6 +57,21 @@ class ExecutorStub:
                 '/octavo_api.v1.Executor/Multiplex',
                 request_serializer=octavo__api_dot_v1_dot_executor__pb2.MultiplexRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_executor__pb2.MultiplexResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/octavo_api.v1.Executor/Classify',
+                request_serializer=octavo__api_dot_v1_dot_pooling__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_pooling__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/octavo_api.v1.Executor/Score',
+                request_serializer=octavo__api_dot_v1_dot_pooling__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_pooling__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/octavo_api.v1.Executor/Rerank',
+                request_serializer=octavo__api_dot_v1_dot_pooling__pb2.RerankRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_pooling__pb2.RerankResponse.FromString,
                 _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/octavo_api.v1.Executor/Cancel',
@@ -177,6 +193,27 @@ class ExecutorServicer:
     def Multiplex(self, request_iterator, context):
         """Carries many requests and their responses on one stream. A bad request fails
         alone. After the client closes its side, the call ends when its requests have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Gives each input's score for each label of a classifier or a reward model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Gives each pair of texts its score from a cross-encoder or a reranker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Sorts documents by such scores against one query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -333,6 +370,21 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.Multiplex,
                     request_deserializer=octavo__api_dot_v1_dot_executor__pb2.MultiplexRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_executor__pb2.MultiplexResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=octavo__api_dot_v1_dot_pooling__pb2.ClassifyRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_pooling__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=octavo__api_dot_v1_dot_pooling__pb2.ScoreRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_pooling__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=octavo__api_dot_v1_dot_pooling__pb2.RerankRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_pooling__pb2.RerankResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -513,6 +565,87 @@ class Executor:
             '/octavo_api.v1.Executor/Multiplex',
             octavo__api_dot_v1_dot_executor__pb2.MultiplexRequest.SerializeToString,
             octavo__api_dot_v1_dot_executor__pb2.MultiplexResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/Classify',
+            octavo__api_dot_v1_dot_pooling__pb2.ClassifyRequest.SerializeToString,
+            octavo__api_dot_v1_dot_pooling__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/Score',
+            octavo__api_dot_v1_dot_pooling__pb2.ScoreRequest.SerializeToString,
+            octavo__api_dot_v1_dot_pooling__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/Rerank',
+            octavo__api_dot_v1_dot_pooling__pb2.RerankRequest.SerializeToString,
+            octavo__api_dot_v1_dot_pooling__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ from grpc import aio as _aio
 from octavo_api.v1 import adapter_pb2 as _adapter_pb2
 from octavo_api.v1 import executor_pb2 as _executor_pb2
 from octavo_api.v1 import kv_pb2 as _kv_pb2
+from octavo_api.v1 import pooling_pb2 as _pooling_pb2
 from octavo_api.v1 import request_pb2 as _request_pb2
 from octavo_api.v1 import response_pb2 as _response_pb2
 from octavo_api.v1 import stats_pb2 as _stats_pb2
@@ -51,6 +52,12 @@ class ExecutorStub:
     """Carries many requests and their responses on one stream. A bad request fails
     alone. After the client closes its side, the call ends when its requests have.
     """
+    Classify: _grpc.UnaryUnaryMultiCallable[_pooling_pb2.ClassifyRequest, _pooling_pb2.ClassifyResponse]
+    """Gives each input's score for each label of a classifier or a reward model."""
+    Score: _grpc.UnaryUnaryMultiCallable[_pooling_pb2.ScoreRequest, _pooling_pb2.ScoreResponse]
+    """Gives each pair of texts its score from a cross-encoder or a reranker."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_pooling_pb2.RerankRequest, _pooling_pb2.RerankResponse]
+    """Sorts documents by such scores against one query."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_executor_pb2.CancelRequest, _executor_pb2.CancelResponse]
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]
@@ -109,6 +116,12 @@ class ExecutorAsyncStub(ExecutorStub):
     """Carries many requests and their responses on one stream. A bad request fails
     alone. After the client closes its side, the call ends when its requests have.
     """
+    Classify: _aio.UnaryUnaryMultiCallable[_pooling_pb2.ClassifyRequest, _pooling_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Gives each input's score for each label of a classifier or a reward model."""
+    Score: _aio.UnaryUnaryMultiCallable[_pooling_pb2.ScoreRequest, _pooling_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Gives each pair of texts its score from a cross-encoder or a reranker."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_pooling_pb2.RerankRequest, _pooling_pb2.RerankResponse]  # type: ignore[assignment]
+    """Sorts documents by such scores against one query."""
     Cancel: _aio.UnaryUnaryMultiCallable[_executor_pb2.CancelRequest, _executor_pb2.CancelResponse]  # type: ignore[assignment]
     """Ends a request by its id. Its last response has FINISH_REASON_CANCELLED."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_executor_pb2.TokenizeRequest, _executor_pb2.TokenizeResponse]  # type: ignore[assignment]
@@ -182,6 +195,30 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         """Carries many requests and their responses on one stream. A bad request fails
         alone. After the client closes its side, the call ends when its requests have.
         """
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _pooling_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pooling_pb2.ClassifyResponse, _abc.Awaitable[_pooling_pb2.ClassifyResponse]]:
+        """Gives each input's score for each label of a classifier or a reward model."""
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _pooling_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pooling_pb2.ScoreResponse, _abc.Awaitable[_pooling_pb2.ScoreResponse]]:
+        """Gives each pair of texts its score from a cross-encoder or a reranker."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _pooling_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pooling_pb2.RerankResponse, _abc.Awaitable[_pooling_pb2.RerankResponse]]:
+        """Sorts documents by such scores against one query."""
 
     @_abc_1.abstractmethod
     def Cancel(

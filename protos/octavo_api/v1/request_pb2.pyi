@@ -271,6 +271,36 @@ class TokenIds(_message.Message):
 Global___TokenIds: _TypeAlias = TokenIds  # noqa: Y015
 
 @_typing.final
+class TextPair(_message.Message):
+    """Two texts that a cross-encoder or a reranker reads together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    SECOND_FIELD_NUMBER: _builtins.int
+    MAX_SECOND_TOKENS_FIELD_NUMBER: _builtins.int
+    first: _builtins.str
+    """A query or a premise."""
+    second: _builtins.str
+    """A document or a hypothesis."""
+    max_second_tokens: _builtins.int
+    """If this is not 0, the second text is first cut to so many tokens."""
+    def __init__(
+        self,
+        *,
+        first: _builtins.str = ...,
+        second: _builtins.str = ...,
+        max_second_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "max_second_tokens", b"max_second_tokens", "second", b"second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextPair: _TypeAlias = TextPair  # noqa: Y015
+
+@_typing.final
 class Prompt(_message.Message):
     """What the model is to continue. It must come to at least one token."""
 
@@ -280,6 +310,7 @@ class Prompt(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    PAIR_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATE_END_FIELD_NUMBER: _builtins.int
@@ -305,7 +336,11 @@ class Prompt(_message.Message):
 
     @_builtins.property
     def batch(self) -> Global___PromptBatch:
-        """Several prompts, for a request that asks only for their embeddings."""
+        """Several prompts, for a request that asks only for their embeddings or scores."""
+
+    @_builtins.property
+    def pair(self) -> Global___TextPair:
+        """Two texts, for such a request too."""
 
     def __init__(
         self,
@@ -314,17 +349,18 @@ class Prompt(_message.Message):
         chat: Global___Chat | None = ...,
         token_ids: Global___TokenIds | None = ...,
         batch: Global___PromptBatch | None = ...,
+        pair: Global___TextPair | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         truncate_prompt_tokens: _builtins.int = ...,
         truncate_end: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "batch", b"batch", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "batch", b"batch", "chat", b"chat", "kind", b"kind", "pair", b"pair", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "batch", b"batch", "chat", b"chat", "kind", b"kind", "text", b"text", "token_ids", b"token_ids", "truncate_end", b"truncate_end", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "batch", b"batch", "chat", b"chat", "kind", b"kind", "pair", b"pair", "text", b"text", "token_ids", b"token_ids", "truncate_end", b"truncate_end", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "chat", "token_ids", "batch"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "chat", "token_ids", "batch", "pair"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
@@ -335,7 +371,7 @@ Global___Prompt: _TypeAlias = Prompt  # noqa: Y015
 
 @_typing.final
 class PromptBatch(_message.Message):
-    """Prompts that one request embeds. GenerateResponse.embedding has their vectors in turn, and a
+    """Prompts that one request embeds or scores. The response has their values in turn, and a
     bad prompt fails them all. Usage records, metrics and rate limits count each as a request.
     """
 
@@ -589,6 +625,7 @@ class OutputConfig(_message.Message):
     EMBEDDING_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """The log-probability of each generated token, and their sum."""
     top_logprobs: _builtins.int
@@ -614,13 +651,15 @@ class OutputConfig(_message.Message):
     encoder_output: _builtins.bool
     """The encoder's last hidden states. Streams only."""
     embedding: _builtins.bool
-    """An encoder-only model's last hidden states, pooled into one vector."""
+    """The model's last hidden states, pooled into one vector. The request generates nothing."""
     keep_special_tokens: _builtins.bool
     """Every special token stays in the text."""
     include_stop: _builtins.bool
     """The stop string, stop token or end id that ends a sequence stays in its text. A special token
     stays only if it is shown.
     """
+    scores: _builtins.bool
+    """A classification head's score for each label. The request generates nothing."""
     @_builtins.property
     def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Special tokens that stay in the text. At most 16."""
@@ -642,14 +681,51 @@ class OutputConfig(_message.Message):
         embedding: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
         include_stop: _builtins.bool = ...,
+        scores: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "scores", b"scores", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OutputConfig: _TypeAlias = OutputConfig  # noqa: Y015
+
+@_typing.final
+class PoolingOptions(_message.Message):
+    """For a request that asks for an embedding or scores. docs/pooling.md has the rules."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FIELD_NUMBER: _builtins.int
+    RAW_SCORES_FIELD_NUMBER: _builtins.int
+    NEEDS_ONE_LABEL_FIELD_NUMBER: _builtins.int
+    prompt_name: _builtins.str
+    """One of the prompts of the model's sentence-transformers folder."""
+    instruction: _builtins.str
+    """A prompt of the caller's own. It may be empty."""
+    raw_scores: _builtins.bool
+    """The scores are the head's logits, with no sigmoid or softmax."""
+    needs_one_label: _builtins.bool
+    """The request is refused unless the head has exactly one label, as a reranker's does."""
+    def __init__(
+        self,
+        *,
+        prompt_name: _builtins.str = ...,
+        instruction: _builtins.str = ...,
+        raw_scores: _builtins.bool = ...,
+        needs_one_label: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["instruction", b"instruction", "prompt", b"prompt", "prompt_name", b"prompt_name"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instruction", b"instruction", "needs_one_label", b"needs_one_label", "prompt", b"prompt", "prompt_name", b"prompt_name", "raw_scores", b"raw_scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["prompt_name", "instruction"]  # noqa: Y015
+    _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
+
+Global___PoolingOptions: _TypeAlias = PoolingOptions  # noqa: Y015
 
 @_typing.final
 class Choices(_message.Message):
@@ -988,7 +1064,9 @@ class EncoderInput(_message.Message):
     language_adapter_uid: _builtins.int
     """Its place in the model's list."""
     truncate: _builtins.bool
-    """A text that is too long for the encoder is cut, and not refused."""
+    """A text that is too long for the encoder is cut, and not refused. A request for an embedding
+    or scores may set this on any model, and its default is then the server's --truncate-inputs.
+    """
     @_builtins.property
     def prompt(self) -> Global___Prompt:
         """For an encoder of tokens."""
@@ -1003,20 +1081,24 @@ class EncoderInput(_message.Message):
         skip_cross_attention: _builtins.bool = ...,
         language_adapter: _builtins.str = ...,
         language_adapter_uid: _builtins.int = ...,
-        truncate: _builtins.bool = ...,
+        truncate: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "_truncate", b"_truncate", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "cross_attention_mask", b"cross_attention_mask", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt", "skip_cross_attention", b"skip_cross_attention", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_output_len", b"_output_len", "_truncate", b"_truncate", "cross_attention_mask", b"cross_attention_mask", "features", b"features", "kind", b"kind", "language", b"language", "language_adapter", b"language_adapter", "language_adapter_uid", b"language_adapter_uid", "output_len", b"output_len", "prompt", b"prompt", "skip_cross_attention", b"skip_cross_attention", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__output_len: _TypeAlias = _typing.Literal["output_len"]  # noqa: Y015
     _WhichOneofArgType__output_len: _TypeAlias = _typing.Literal["_output_len", b"_output_len"]  # noqa: Y015
+    _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
+    _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["prompt", "features"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     _WhichOneofReturnType_language: _TypeAlias = _typing.Literal["language_adapter", "language_adapter_uid"]  # noqa: Y015
     _WhichOneofArgType_language: _TypeAlias = _typing.Literal["language", b"language"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__output_len) -> _WhichOneofReturnType__output_len | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
     @_typing.overload
@@ -1219,6 +1301,7 @@ class GenerateRequest(_message.Message):
     CLAMP_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     STREAM_ID_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate, at least 1. Defaults to the rest of the context."""
     ignore_eos: _builtins.bool
@@ -1333,6 +1416,10 @@ class GenerateRequest(_message.Message):
     def reasoning(self) -> Global___ReasoningConfig:
         """The markers of the model's reasoning, and a budget for it."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingOptions:
+        """The options of a request for an embedding or scores."""
+
     def __init__(
         self,
         *,
@@ -1370,10 +1457,11 @@ class GenerateRequest(_message.Message):
         clamp_max_tokens: _builtins.bool = ...,
         batch_id: _builtins.str = ...,
         stream_id: _builtins.bytes = ...,
+        pooling: Global___PoolingOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "multimodal", b"multimodal", "output", b"output", "pooling", b"pooling", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "batch_id", b"batch_id", "clamp_max_tokens", b"clamp_max_tokens", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "stream_id", b"stream_id", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms", "_client_id", b"_client_id", "_end_id", b"_end_id", "_max_tokens", b"_max_tokens", "_priority", b"_priority", "allotted_time_ms", b"allotted_time_ms", "batch_id", b"batch_id", "clamp_max_tokens", b"clamp_max_tokens", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "encoder", b"encoder", "end_id", b"end_id", "guide", b"guide", "ignore_eos", b"ignore_eos", "is_relayed", b"is_relayed", "kv_cache", b"kv_cache", "logits_callback", b"logits_callback", "logits_processor", b"logits_processor", "logits_processor_name", b"logits_processor_name", "lora", b"lora", "max_tokens", b"max_tokens", "model", b"model", "multimodal", b"multimodal", "output", b"output", "pooling", b"pooling", "position_ids", b"position_ids", "priority", b"priority", "prompt", b"prompt", "prompt_tuning", b"prompt_tuning", "reasoning", b"reasoning", "request_id", b"request_id", "request_type", b"request_type", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stop_words", b"stop_words", "stream_id", b"stream_id", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allotted_time_ms: _TypeAlias = _typing.Literal["allotted_time_ms"]  # noqa: Y015
     _WhichOneofArgType__allotted_time_ms: _TypeAlias = _typing.Literal["_allotted_time_ms", b"_allotted_time_ms"]  # noqa: Y015

@@ -362,12 +362,16 @@ class GenerateResponse(_message.Message):
     REASONING_STATE_FIELD_NUMBER: _builtins.int
     PROMPT_USAGE_FIELD_NUMBER: _builtins.int
     RATE_LIMITS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     client_id: _builtins.int
     """The request's client_id, if it had one."""
     embedding: _builtins.bytes
     """If it was asked for, one response has the embedding, as little-endian float32 values."""
     reasoning_state: Global___ReasoningState.ValueType
     """The first response has this."""
+    scores: _builtins.bytes
+    """If they were asked for, one response has a little-endian float32 score for each label."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceOutput]:
         """There is one for each sequence that has new output."""
@@ -418,6 +422,10 @@ class GenerateResponse(_message.Message):
     def rate_limits(self) -> _usage_pb2.RateLimits:
         """The first response has this, if the tenant has rate limits."""
 
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """That response has the labels' names too."""
+
     def __init__(
         self,
         *,
@@ -436,10 +444,12 @@ class GenerateResponse(_message.Message):
         reasoning_state: Global___ReasoningState.ValueType = ...,
         prompt_usage: Global___Usage | None = ...,
         rate_limits: _usage_pb2.RateLimits | None = ...,
+        scores: _builtins.bytes = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "kv_cache", b"kv_cache", "metrics", b"metrics", "origin", b"origin", "prompt_logprobs", b"prompt_logprobs", "prompt_usage", b"prompt_usage", "rate_limits", b"rate_limits", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "prompt_usage", b"prompt_usage", "rate_limits", b"rate_limits", "reasoning_state", b"reasoning_state", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "client_id", b"client_id", "context_phase_params", b"context_phase_params", "embedding", b"embedding", "encoder_output", b"encoder_output", "kv_cache", b"kv_cache", "labels", b"labels", "logits", b"logits", "metrics", b"metrics", "origin", b"origin", "outputs", b"outputs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "prompt_usage", b"prompt_usage", "rate_limits", b"rate_limits", "reasoning_state", b"reasoning_state", "scores", b"scores", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015

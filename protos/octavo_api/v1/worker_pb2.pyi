@@ -57,6 +57,7 @@ class AdapterModule(_message.Message):
     HAS_BIAS_FIELD_NUMBER: _builtins.int
     NUM_SPARE_IDS_FIELD_NUMBER: _builtins.int
     SHORTER_DIGESTS_FIELD_NUMBER: _builtins.int
+    IS_ABSENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in transformers, such as "model.layers.0.self_attn.q_proj"."""
     num_inputs: _builtins.int
@@ -87,6 +88,8 @@ class AdapterModule(_message.Message):
     """For the embedding and the head, digests of 32 bytes each: of the weight without its last row,
     without its last two, and so on. They recognise a copy that a trainer has cut short.
     """
+    is_absent: _builtins.bool
+    """For a layer of a classification head, whether the model's checkpoint lacks it."""
     def __init__(
         self,
         *,
@@ -101,10 +104,11 @@ class AdapterModule(_message.Message):
         has_bias: _builtins.bool = ...,
         num_spare_ids: _builtins.int = ...,
         shorter_digests: _builtins.bytes = ...,
+        is_absent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_bias", b"has_bias", "is_embedding", b"is_embedding", "is_head", b"is_head", "is_norm", b"is_norm", "name", b"name", "num_experts", b"num_experts", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "num_spare_ids", b"num_spare_ids", "shorter_digests", b"shorter_digests", "weight_digest", b"weight_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_bias", b"has_bias", "is_absent", b"is_absent", "is_embedding", b"is_embedding", "is_head", b"is_head", "is_norm", b"is_norm", "name", b"name", "num_experts", b"num_experts", "num_inputs", b"num_inputs", "num_outputs", b"num_outputs", "num_spare_ids", b"num_spare_ids", "shorter_digests", b"shorter_digests", "weight_digest", b"weight_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,6 +128,7 @@ class AdapterCapacity(_message.Message):
     MAX_RANK_FIELD_NUMBER: _builtins.int
     NUM_PUT_WORKERS_FIELD_NUMBER: _builtins.int
     LENT_FIELD_NUMBER: _builtins.int
+    CLASSIFIER_LAYERS_FIELD_NUMBER: _builtins.int
     page_elements: _builtins.int
     """Values in a page."""
     num_host_pages: _builtins.int
@@ -144,6 +149,12 @@ class AdapterCapacity(_message.Message):
     def lent(self) -> Global___LentPages:
         """Set if some device pages hold KV blocks until an adapter needs them."""
 
+    @_builtins.property
+    def classifier_layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterModule]:
+        """The layers of a classification head, which an adapter may bring. The last has no num_outputs,
+        since it has one for each of the adapter's labels.
+        """
+
     def __init__(
         self,
         *,
@@ -155,10 +166,11 @@ class AdapterCapacity(_message.Message):
         max_rank: _builtins.int = ...,
         num_put_workers: _builtins.int = ...,
         lent: Global___LentPages | None = ...,
+        classifier_layers: _abc.Iterable[Global___AdapterModule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lent", b"lent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lent", b"lent", "max_rank", b"max_rank", "modules", b"modules", "num_device_pages", b"num_device_pages", "num_device_slots", b"num_device_slots", "num_host_pages", b"num_host_pages", "num_put_workers", b"num_put_workers", "page_elements", b"page_elements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["classifier_layers", b"classifier_layers", "lent", b"lent", "max_rank", b"max_rank", "modules", b"modules", "num_device_pages", b"num_device_pages", "num_device_slots", b"num_device_slots", "num_host_pages", b"num_host_pages", "num_put_workers", b"num_put_workers", "page_elements", b"page_elements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -663,6 +675,8 @@ class SequenceOptions(_message.Message):
     RETURNS_ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     RETURNS_EMBEDDING_FIELD_NUMBER: _builtins.int
     IMAGE_PIECES_FIELD_NUMBER: _builtins.int
+    RETURNS_SCORES_FIELD_NUMBER: _builtins.int
+    RETURNS_LABEL_SCORE_FIELD_NUMBER: _builtins.int
     num_prompt_tokens: _builtins.int
     """The length of the prompt, which is where the output starts."""
     attachment_id: _builtins.int
@@ -712,11 +726,17 @@ class SequenceOptions(_message.Message):
     returns_encoder_output: _builtins.bool
     """Whether the step that runs the sequence's encoder returns the encoder's output."""
     returns_embedding: _builtins.bool
-    """Whether that step returns the encoder's output pooled into one vector."""
+    """Whether the step that ends its input returns the last hidden states, pooled into one vector."""
     image_pieces: _builtins.bytes
     """Column: where each piece of its images starts and ends in the prompt, and its patches.
     Only the planner reads it.
     """
+    returns_scores: _builtins.bool
+    """Whether the step that ends its input returns the logits of its adapter's classification head,
+    or else of the model's.
+    """
+    returns_label_score: _builtins.bool
+    """Whether that step returns the score of the model's label tokens."""
     @_builtins.property
     def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that min_tokens bans, and that a complete structured output allows."""
@@ -755,10 +775,12 @@ class SequenceOptions(_message.Message):
         returns_encoder_output: _builtins.bool = ...,
         returns_embedding: _builtins.bool = ...,
         image_pieces: _builtins.bytes = ...,
+        returns_scores: _builtins.bool = ...,
+        returns_label_score: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "client_id", b"client_id", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "image_pieces", b"image_pieces", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_embedding", b"returns_embedding", "returns_encoder_output", b"returns_encoder_output", "returns_logits", b"returns_logits", "scores_prompt", b"scores_prompt", "skip_cross_attention", b"skip_cross_attention", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_client_id", b"_client_id", "_top_p_reset_id", b"_top_p_reset_id", "acceptance_threshold", b"acceptance_threshold", "attachment_id", b"attachment_id", "client_id", b"client_id", "draft_token_ids", b"draft_token_ids", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "image_pieces", b"image_pieces", "logits_processor", b"logits_processor", "min_tokens", b"min_tokens", "no_repeat_ngram_size", b"no_repeat_ngram_size", "normalize_logprobs", b"normalize_logprobs", "num_candidates", b"num_candidates", "num_prompt_tokens", b"num_prompt_tokens", "posterior_threshold", b"posterior_threshold", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "request_number", b"request_number", "returns_context_logits", b"returns_context_logits", "returns_embedding", b"returns_embedding", "returns_encoder_output", b"returns_encoder_output", "returns_label_score", b"returns_label_score", "returns_logits", b"returns_logits", "returns_scores", b"returns_scores", "scores_prompt", b"scores_prompt", "skip_cross_attention", b"skip_cross_attention", "top_logprobs", b"top_logprobs", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__client_id: _TypeAlias = _typing.Literal["client_id"]  # noqa: Y015
     _WhichOneofArgType__client_id: _TypeAlias = _typing.Literal["_client_id", b"_client_id"]  # noqa: Y015
@@ -792,7 +814,9 @@ class Encoding(_message.Message):
     those blocks.
     """
     token_ids: _builtins.bytes
-    """Column: the encoder's input, if it runs and the attachment has no features."""
+    """Column: the encoder's input, if it runs and the attachment has no features. If the model has
+    token types, a token of the second type has the vocabulary's size added.
+    """
     language: _builtins.int
     """The index of the sequence's language adapter in the model's list."""
     lengths: _builtins.bytes
@@ -1485,6 +1509,7 @@ class RowOutput(_message.Message):
     CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
     ENCODER_OUTPUT_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     row: _builtins.int
     """The row's number."""
     error: _builtins.str
@@ -1507,6 +1532,8 @@ class RowOutput(_message.Message):
     """Column of floats: a row for each of the encoder's outputs."""
     embedding: _builtins.bytes
     """Column of floats: the encoder's outputs, pooled into one vector."""
+    scores: _builtins.bytes
+    """Column of floats: a logit for each label, for each of the row's inputs."""
     @_builtins.property
     def candidates(self) -> Global___TopTokens:
         """A beam's best next tokens, in order of their scores."""
@@ -1530,10 +1557,11 @@ class RowOutput(_message.Message):
         context_logits: _builtins.bytes = ...,
         encoder_output: _builtins.bytes = ...,
         embedding: _builtins.bytes = ...,
+        scores: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidates", b"candidates", "first_scored", b"first_scored", "prompt_top", b"prompt_top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidate_scores", b"candidate_scores", "candidates", b"candidates", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "error", b"error", "first_scored", b"first_scored", "logits", b"logits", "normalized_logprob", b"normalized_logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored", "candidate_scores", b"candidate_scores", "candidates", b"candidates", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "error", b"error", "first_scored", b"first_scored", "logits", b"logits", "normalized_logprob", b"normalized_logprob", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_scored: _TypeAlias = _typing.Literal["first_scored"]  # noqa: Y015
     _WhichOneofArgType__first_scored: _TypeAlias = _typing.Literal["_first_scored", b"_first_scored"]  # noqa: Y015

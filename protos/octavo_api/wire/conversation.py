@@ -42,7 +42,7 @@ def prompt_key(prompt: Prompt) -> bytes:
     if prompt.batch.prompts:
         prompt = prompt.batch.prompts[0]
     prompt = next(iter(prompts_in(prompt)), prompt)
-    key = hashlib.sha256(prompt.text[:_OPENING_CHARS].encode())
+    key = hashlib.sha256((prompt.text or prompt.pair.first)[:_OPENING_CHARS].encode())
     key.update(repr(prompt.token_ids.ids[:_OPENING_TOKENS]).encode())
     messages = prompt.chat.messages
     if messages:

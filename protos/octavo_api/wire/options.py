@@ -84,6 +84,8 @@ _CHUNKED = (RequestFeature.RESUME, RequestFeature.UNARY_CALL)
 _ON_ONE_WORKER = (RequestFeature.DISAGGREGATION, RequestFeature.CLIENT_DISAGGREGATION)
 # These need the host to see each token before the next is sampled.
 _HOST_IN_LOOP = (RequestFeature.SPECULATION, *_ON_ONE_WORKER)
+# A request for an embedding or scores has no decode.
+_POOLED = (RequestFeature.SPECULATION, *_ON_ONE_WORKER)
 
 _GENERAL = (
     *map(Option, ("prompt", "model", "lora", "tenant", "request_id", "batch_id", "traceparent")),
@@ -238,7 +240,15 @@ _OUTPUT = (
         "output.generation_logits", conflicts=(*_CHUNKED, *_HOST_IN_LOOP), sent_as="returns_logits"
     ),
     Option("output.encoder_output", conflicts=_CHUNKED, sent_as="returns_encoder_output"),
-    Option("output.embedding", sent_as="returns_embedding"),
+    Option("output.embedding", conflicts=_POOLED, sent_as="returns_embedding"),
+    Option(
+        "output.scores",
+        conflicts=_POOLED,
+        sent_as="returns_scores",
+        derives=("returns_label_score",),
+    ),
+    *map(Option, ("pooling.prompt_name", "pooling.instruction")),
+    *map(Option, ("pooling.raw_scores", "pooling.needs_one_label")),
 )
 
 _KV_CACHE = (

@@ -1,4 +1,4 @@
-"""Batches of prompts to embed, which spread the cost of a request over many short inputs."""
+"""Batches of prompts to embed or score, which spread the cost of a request over many inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,18 +18,18 @@ def num_prompts(request: GenerateRequest) -> int:
     return len(request.prompt.batch.prompts) or 1
 
 
-def batch_requests(prompts: Iterable[Prompt], base: GenerateRequest) -> list[GenerateRequest]:
-    """Returns copies of `base` that hold the prompts in order. Its prompt's options go to each."""
-    requests, prompt_options = [], base.prompt
+def batch_requests(prompts: Iterable[Prompt], base: GenerateRequest) -> Iterator[GenerateRequest]:
+    """Yields copies of `base` that hold the prompts in order. Its prompt's options go to each."""
+    prompt_options = base.prompt
     for group in _groups(prompts):
-        requests.append(request := GenerateRequest())
+        request = GenerateRequest()
         request.CopyFrom(base)
         request.ClearField("prompt")
         for prompt in group:
             own = request.prompt.batch.prompts.add() if len(group) > 1 else request.prompt
             own.CopyFrom(prompt)
             own.MergeFrom(prompt_options)
-    return requests
+        yield request
 
 
 def _groups(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:

@@ -13,7 +13,14 @@ from octavo_api.adapter_format import (
     read_modules,
     read_stored_chat_format,
 )
-from octavo_api.adapter_pages import base_vocab_size, exceeds_rank, lay_out, padded, stored_shapes
+from octavo_api.adapter_pages import (
+    base_vocab_size,
+    exceeds_rank,
+    lay_out,
+    padded,
+    stored_classifier_problem,
+    stored_shapes,
+)
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.adapter import Adapter
 from scheduler_service.peft.formats.tensors import Tensor
@@ -56,6 +63,7 @@ def describe_stored(path: Path, header: bytes, num_bytes: int, num_pages: int) -
         chat.special_tokens,
         read_generation_settings(header),
         max(module.vocab_size for module in modules),
+        max(module.num_labels for module in modules),
     )
 
 
@@ -99,7 +107,11 @@ def check_base(
 def count_pages(stored: Mapping[str, StoredModule], capacity: AdapterCapacity) -> int:
     """Returns the cache pages that an adapter takes. Raises OctavoError if it cannot be served."""
     served = {module.name: module for module in capacity.modules}
+    if problem := stored_classifier_problem(stored, capacity):
+        raise refuse(*problem)
     for name, own in stored.items():
+        if own.is_classifier:
+            continue
         if name not in served:
             raise refuse(name, "the served model has no such module")
         _check_module(own, served[name], capacity)

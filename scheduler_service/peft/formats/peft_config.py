@@ -16,7 +16,8 @@ _MAX_INVOCATION = 1024
 
 # The fields of peft's LoraConfig that never change what a saved adapter computes.
 WITHOUT_EFFECT = {
-    # These only describe it. A task's own head shows up as tensors, which are checked themselves.
+    # These only describe it. They tell what a task's own head is for, but the head shows up as
+    # tensors, which are checked themselves.
     "auto_mapping",
     "base_model_name_or_path",
     "peft_version",
@@ -144,6 +145,11 @@ class PeftConfig:
         self.has_lora_bias = bool(self._values.get("lora_bias"))
         self.invocation_tokens = tuple(self._values.get("alora_invocation_tokens") or ())
         self.ties_weights = bool(self._values.get("ensure_weight_tying"))
+        mapping = self._values.get("auto_mapping")
+        trained = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+        self.classifies_sequences = self._values.get("task_type") == "SEQ_CLS" or trained.endswith(
+            "ForSequenceClassification"
+        )
         # peft 0.18 took the experts' weights to be [experts, inputs, outputs].
         self.transposes_experts = release == (0, 18)
 

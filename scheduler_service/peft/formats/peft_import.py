@@ -8,6 +8,7 @@ from octavo_api.adapter_folder import PEFT_WEIGHTS
 from octavo_api.adapter_pages import part_shapes
 from octavo_api.v1.worker_pb2 import AdapterCapacity, AdapterModule
 from scheduler_service.peft.formats.fit import check_shape
+from scheduler_service.peft.formats.peft_classifier import take_classifier
 from scheduler_service.peft.formats.peft_config import PeftConfig
 from scheduler_service.peft.formats.peft_experts import take_experts
 from scheduler_service.peft.formats.peft_vocabulary import SavedModule, import_vocabulary
@@ -51,6 +52,7 @@ def import_peft(
     expert_bytes = _HEADER_BYTES_PER_EXPERT * sum(it.num_experts for it in experts.values())
     tensors = read_safetensors(weights_file, PEFT_WEIGHTS, MAX_HEADER_BYTES + expert_bytes)
     tensors = _with_plain_keys(tensors)
+    classifier = take_classifier(tensors, capacity.classifier_layers, config)
     imported = take_experts(tensors, experts, config)
     saved: dict[str, SavedModule] = {}
     for key, tensor in tensors.items():
@@ -70,7 +72,7 @@ def import_peft(
         raise refuse(PEFT_WEIGHTS, "holds no adapter weights")
     if config.invocation_tokens:
         _check_activated(imported, served)
-    return ImportedAdapter(imported, config.invocation_tokens)
+    return ImportedAdapter(imported | classifier, config.invocation_tokens)
 
 
 def _with_plain_keys(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -111,7 +113,8 @@ def _identify(
     if ending in _WHOLE_ROLES and ending not in roles:
         raise refuse(
             key,
-            "modules_to_save is supported only for the embedding, the head and hidden-state norms",
+            "modules_to_save is supported only for the embedding, the head, hidden-state norms "
+            "and a classification head for SEQ_CLS",
         )
     if module is None:
         raise refuse(key, "the served model has no such module that an adapter can change")

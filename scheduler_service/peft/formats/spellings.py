@@ -7,7 +7,7 @@ from octavo_api.v1.worker_pb2 import AdapterModule
 
 WRAPPER = "base_model.model."
 # An adapter trained on the bare model lacks the name under which the full model holds it.
-_PREFIXES = ("", "model.", "transformer.", "bert.", "roberta.")
+_PREFIXES = ("", "model.", "transformer.", "bert.", "roberta.", "distilbert.", "mpnet.")
 # torch.compile, FSDP and activation checkpointing each add a level to a module's name.
 _TORCH_WRAPPER = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 # A raw state dict keeps peft's name for the adapter, which save_pretrained would have removed.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from octavo_api.adapter_format import (
     CHAT_VERSION,
+    CLASSIFIER_VERSION,
     EXPERTS_VERSION,
     LENGTH_BYTES,
     METADATA_KEY,
@@ -31,6 +32,8 @@ class ImportedModule:
     base_digests: dict[str, str] = field(default_factory=dict)
     token_ids: tuple[int, ...] = ()
     vocab_size: int = 0
+    is_classifier: bool = False
+    num_labels: int = 0
 
 
 class ImportedAdapter(NamedTuple):
@@ -92,13 +95,15 @@ def _manifest(
     manifest: dict[str, Any] = {"modules": entries}
     versions = {PLAIN_VERSION}
     for name, module in modules.items():
-        fields = ("base_digests", "token_ids", "vocab_size")
+        fields = ("base_digests", "token_ids", "vocab_size", "is_classifier", "num_labels")
         entries[name] = {"scale": module.scale}
         entries[name] |= {key: value for key in fields if (value := getattr(module, key))}
         if any(len(tensor.shape) == 3 for tensor in module.tensors.values()):
             versions.add(EXPERTS_VERSION)
         if module.vocab_size or module.tensors.keys() & TRAINER_PARTS:
             versions.add(TRAINER_VERSION)
+        if module.is_classifier:
+            versions.add(CLASSIFIER_VERSION)
     if chat.templates:
         manifest |= {"chat_templates": chat.templates, "special_tokens": chat.special_tokens}
         versions.add(CHAT_VERSION)

@@ -21,7 +21,9 @@ BOTH = {"encoder_output": True, "embedding": True}
 LENGTHS = (1, 5, 16, 17, 33, 64, 2, 9, 40)
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "xmod", "xmod-pre-norm"])
+@pytest.mark.parametrize(
+    "kind", ["bert", "roberta", "xmod", "xmod-pre-norm", "distilbert", "mpnet", "modernbert"]
+)
 def test_hidden_states_and_their_mean_in_a_batch_of_mixed_languages(tmp_path, kind, caplog):
     model = tiny_encoder_model(kind)
     model.save_pretrained(tmp_path)
@@ -44,11 +46,12 @@ def test_hidden_states_and_their_mean_in_a_batch_of_mixed_languages(tmp_path, ki
         assert not answer.token_ids and answer.usage.num_encoder_tokens == len(source)
 
 
-def test_a_file_with_a_training_head_loads_without_a_warning(tmp_path, caplog):
-    model = AutoModelForMaskedLM.from_config(tiny_encoder_model("bert").config).eval()
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "mpnet", "modernbert"])
+def test_a_file_with_a_training_head_loads_without_a_warning(tmp_path, caplog, kind):
+    model = tiny_encoder_model(kind, loader=AutoModelForMaskedLM)
     model.save_pretrained(tmp_path)
     answer = Engine(tmp_path).generate([5, 6, 7], encoder_output=True)
-    expected = model.bert(torch.tensor([[5, 6, 7]])).last_hidden_state[0].detach()
+    expected = model.base_model(torch.tensor([[5, 6, 7]])).last_hidden_state[0].detach()
     np.testing.assert_allclose(answer.encoder_output, expected, atol=1e-4)
     assert "no use for" not in caplog.text
 
@@ -104,12 +107,12 @@ def test_other_pooling_makes_another_model(folder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("modules.json", lambda it: it[::-1], "must start with the model and its Pooling"),
+        ("modules.json", lambda it: it[::-1], "must start with the model itself"),
         ("modules.json", lambda it: [*it, {"type": "x.LSTM"}], "modules.json: type = 'x.LSTM'"),
         ("1_Pooling/config.json", lambda it: {"pooling_mode": "median"}, "pooling_mode = 'median'"),
         (
             "config_sentence_transformers.json",
-            lambda it: it | {"default_prompt_name": "query"},
+            lambda it: it | {"default_prompt_name": "absent"},
             "default_prompt_name",
         ),
     ],

@@ -122,6 +122,12 @@ def test_every_form_of_input_and_output(server, client, library, expected):
     assert_close(np.frombuffer(base64.b64decode(item["embedding"]), "<f4"), expected[0])
 
 
+def test_another_tokenizers_ids_are_refused_with_the_fix(client):
+    # These are tiktoken's ids for "Hello world", as LangChain sends them.
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        vectors(client, [[9906, 1917]])
+
+
 def test_dimensions_are_cut_and_renormalised(client, library):
     theirs = library.encode(TEXTS[:2], truncate_dim=32, normalize_embeddings=True)
     assert_close(vectors(client, TEXTS[:2], dimensions=32), theirs)
@@ -168,15 +174,15 @@ def test_a_split_does_not_divide_one_calls_vectors(server, library, tmp_path):
         ({"input": []}, "input"),
         ({"input": ["a", ""]}, "input[1]"),
         ({"input": ["a", 5]}, "input"),
-        ({"input": [[5], [30522]]}, "input[1]"),
-        ({"input": [[5]] * 140 + [[30522], [5]]}, "input[140]"),
+        ({"input": [[101, 102], [101, 30522, 102]]}, "input[1]"),
+        ({"input": [[101, 102]] * 140 + [[101, 30522, 102], [101, 102]]}, "input[140]"),
         ({"input": ["a"] * 128 + [LONG]}, "input[128]"),
         ({"input": ["a"] * 2049}, "input"),
         ({"dimensions": 0}, "dimensions"),
         ({"dimensions": 385}, "dimensions"),
         ({"encoding_format": "int8"}, "encoding_format"),
         ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
-        ({"input": [5], "truncate": True}, "truncate"),
+        ({"input": [101, 102], "truncate": True}, "truncate"),
         ({"language_adapter": "de_DE"}, "language_adapter"),
         ({"normalize": False}, "normalize"),
     ],

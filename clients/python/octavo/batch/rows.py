@@ -11,7 +11,14 @@ from typing import Any
 from octavo.openai_api.fields import ANSWER_CHANGING_FIELDS, FieldPolicy, safe_name
 from octavo_api.json_lines import parse_line, quote, read_lines
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+    "/classify",
+)
 _KEYS = ("custom_id", "method", "url", "body")
 _MAX_LISTED_PROBLEMS = 8
 _BODY_FIELDS = ANSWER_CHANGING_FIELDS["embedding"] | ANSWER_CHANGING_FIELDS["chat"]

@@ -15,7 +15,7 @@ _SECTIONS: dict[str, tuple[str | type, ...]] = {
         "dtype",
         *("quantization", "tp", "workers", "max_model_len", "max_batch_size", "adapter_dir"),
     ),
-    "Model": (core.WorkerSettings, "chat_template", "trust_chat_text"),
+    "Model": (core.WorkerSettings, "chat_template", "trust_chat_text", "truncate_inputs"),
     "Parallelism and memory": (fitting.FittingSettings,),
     "Scheduling and request limits": (core.SchedulerSettings, "max_batch_tokens"),
     "KV cache": (kv.KvPoolSettings, kv.KvCacheSettings),

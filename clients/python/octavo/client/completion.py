@@ -65,6 +65,7 @@ class Completion:
     context_logits: Logits | None = field(default=None, compare=False)  # [tokens, vocabulary]
     encoder_output: Logits | None = field(default=None, compare=False)  # [tokens, hidden size]
     embedding: Logits | None = field(default=None, compare=False)
+    scores: Logits | None = field(default=None, compare=False)  # [labels]
     # These three arrive with `usage`.
     metrics: pb.RequestMetrics | None = None
     kv_cache: kv_pb2.KvCacheResult | None = None
@@ -102,6 +103,8 @@ class Completion:
             first.encoder_output = _stack([first.encoder_output, rows])
         if response.embedding:
             pieces.setdefault(0, cls()).embedding = np.frombuffer(response.embedding, "<f4").copy()
+        if response.scores:
+            pieces.setdefault(0, cls()).scores = np.frombuffer(response.scores, "<f4").copy()
         result = list(pieces.values()) or [cls()]
         if response.HasField("usage"):
             usage = response.usage
@@ -175,6 +178,7 @@ def _join_sequence(pieces: list[Completion]) -> Completion:
         context_logits=_stack([piece.context_logits for piece in pieces]),
         encoder_output=_stack([piece.encoder_output for piece in pieces]),
         embedding=next((piece.embedding for piece in pieces if piece.embedding is not None), None),
+        scores=next((piece.scores for piece in pieces if piece.scores is not None), None),
         usage=None,
         metrics=None,
         kv_cache=None,

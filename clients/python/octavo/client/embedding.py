@@ -18,9 +18,9 @@ from octavo.client.request import (
 from octavo_api.errors import OctavoError
 from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.prompt_batches import batch_requests
+from octavo_api.wire.scoring import UNFINISHED
 
 Inputs = Prompt | Sequence[Prompt]
-UNFINISHED = "a request was cancelled, or ran out of time, before its embedding was made"
 
 
 def embedding_requests(inputs: Inputs, options: Options, tenant: str) -> list[GenerateRequest]:
@@ -29,7 +29,7 @@ def embedding_requests(inputs: Inputs, options: Options, tenant: str) -> list[Ge
     # With a request id, each prompt has a numbered one by which it can be cancelled.
     if options.get("request_id"):
         return build_requests(prompts, options, tenant)
-    return batch_requests(map(build_prompt, prompts), build_request(None, options, tenant))
+    return [*batch_requests(map(build_prompt, prompts), build_request(None, options, tenant))]
 
 
 def embeddings_of(inputs: Inputs, results: Sequence[Completion]) -> Logits:

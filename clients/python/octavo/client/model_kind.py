@@ -10,11 +10,12 @@ class ModelKind(Enum):
 
     TEXT = "generates text from text; use /v1/completions or /v1/chat/completions"
     EMBEDDINGS = "gives embeddings, and generates nothing; use /v1/embeddings, or Client.embed"
+    SCORES = "gives scores, and generates nothing; use /v1/rerank, /v1/score or /classify"
     SPEECH = "takes audio; use /v1/audio/transcriptions, or Client.transcribe"
 
     @classmethod
     def of(cls, info: GetModelInfoResponse) -> "ModelKind":
         config = info.model_config
-        if config.HasField("encoder") and not config.encoder.has_decoder:
-            return cls.EMBEDDINGS
+        if config.pooling.is_pooling_only:
+            return cls.EMBEDDINGS if config.pooling.embedding_size else cls.SCORES
         return cls.SPEECH if config.encoder.feature_size else cls.TEXT

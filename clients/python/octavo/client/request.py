@@ -119,9 +119,14 @@ class Options(TypedDict, total=False):
     skip_cross_attention: bool
     # This is a name, or an index into the model's list of language adapters.
     language_adapter: str | int | None
-    truncate: bool
+    truncate: bool | None
     encoder_output: bool
     embedding: bool
+    scores: bool
+    # These three are for a request that asks for an embedding or scores.
+    prompt_name: str | None
+    instruction: str | None
+    raw_scores: bool
     request_id: str
     tenant: str
     model: str
@@ -141,7 +146,7 @@ def is_many(prompts: Any) -> bool:
 
 
 def build_prompt(prompt: Prompt | None) -> pb.Prompt:
-    with _field("prompt"):
+    with invalid_as("prompt"):
         if prompt is None:
             return pb.Prompt()
         if isinstance(prompt, str):
@@ -181,13 +186,13 @@ def _lookahead(sizes: Sequence[int]) -> speculation_pb2.LookaheadConfig:
 
 def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> None:
     if (token_ids := options.get("draft_token_ids")) is not None:
-        with _field("speculation.drafts.token_ids"):
+        with invalid_as("speculation.drafts.token_ids"):
             # Send the field even if it is empty, so that the server refuses the request instead of
             # generating without drafts.
             drafts.SetInParent()
             drafts.token_ids.extend(token_ids)
     if (logits := options.get("draft_logits")) is not None:
-        with _field("speculation.drafts.logits"):
+        with invalid_as("speculation.drafts.logits"):
             rows, num_drafts = np.asarray(logits, "<f4"), len(drafts.token_ids)
             # The message carries no shape, so logits of another shape would be read as the wrong
             # rows.
@@ -196,7 +201,7 @@ def _add_drafts(drafts: speculation_pb2.ExternalDrafts, options: Options) -> Non
                 raise ValueError(f"{problem}, not the shape {list(rows.shape)}")
             drafts.logits = rows.tobytes()
     if (threshold := options.get("acceptance_threshold")) is not None:
-        with _field("speculation.drafts.acceptance_threshold"):
+        with invalid_as("speculation.drafts.acceptance_threshold"):
             drafts.acceptance_threshold = threshold
 
 
@@ -245,7 +250,15 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 # This maps each nested option to the field of GenerateRequest that holds it.
 _PARTS = {
     name: part
-    for part in ("sampling", "output", "guide", "prompt_tuning", "kv_cache", "speculation")
+    for part in (
+        "sampling",
+        "output",
+        "guide",
+        "prompt_tuning",
+        "kv_cache",
+        "speculation",
+        "pooling",
+    )
     for name in getattr(pb.GenerateRequest(), part).DESCRIPTOR.fields_by_name
 } | dict.fromkeys(("add_special_tokens", "truncate_prompt_tokens"), "prompt")
 
@@ -262,7 +275,7 @@ def build_request(prompt: Prompt | None, options: Options, tenant: str) -> pb.Ge
         part = _PARTS.get(name)
         if part == "guide" and request.HasField("guide"):
             raise OctavoError.invalid("guide", f"{name} cannot join another guide")
-        with _field(f"{part}.{name}" if part else name):
+        with invalid_as(f"{part}.{name}" if part else name):
             if name == "adapter":
                 setattr(request.lora, "name" if isinstance(value, str) else "task_id", value)
             elif name == "adapter_files":
@@ -310,7 +323,7 @@ def needs_streaming(request: pb.GenerateRequest) -> bool:
 
 
 @contextmanager
-def _field(name: str) -> Iterator[None]:
+def invalid_as(name: str) -> Iterator[None]:
     """Reports a value that protobuf cannot hold as an invalid field, as the server would."""
     try:
         yield

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 import grpc
 
 from octavo.audio.decoding import Audio
+from octavo.client import scoring
 from octavo.client.adapter_files import AdapterSource, open_upload
 from octavo.client.completion import Completion, Logits
 from octavo.client.embedding import Inputs, embedding_requests, embeddings_of
@@ -23,6 +24,7 @@ from octavo.client.request import (
     is_many,
     needs_streaming,
 )
+from octavo.client.scoring import Classification, RankedDocument, ScoringOptions
 from octavo.client.transcription import SpeechOptions, Transcript, Transcription
 from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.servers import RetryState, Servers
@@ -135,6 +137,63 @@ class Client:
         if len(requests) > 1:
             self._pin_version(requests, timeout)
         return embeddings_of(inputs, self._generate_all(requests, timeout))
+
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self,
+        inputs: scoring.Input,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> Classification: ...
+
+    @overload
+    def classify(
+        self,
+        inputs: Sequence[scoring.Input],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> list[Classification]: ...
+
+    def classify(
+        self, inputs: Any, *, timeout: float | None = None, **options: Unpack[ScoringOptions]
+    ) -> Classification | list[Classification]:
+        """Returns an input's score for each label, or a list of those for a list of inputs.
+
+        An input is text, token ids, chat messages, or a tuple of two texts.
+        """
+        request = scoring.classify_request(inputs, options, self._tenant)
+        response = self._call(methodcaller("Classify", request, timeout=timeout))
+        return scoring.classifications_of(inputs, response)
+
+    def score(
+        self,
+        pairs: Sequence[Sequence[str]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> list[float]:
+        """Returns a cross-encoder's or a reranker's score for each pair of texts."""
+        request = scoring.score_request(pairs, options, self._tenant)
+        return list((self._call(methodcaller("Score", request, timeout=timeout))).scores)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        max_tokens_per_document: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> list[RankedDocument]:
+        """Returns each document's index and score, or those of the best `top_n`, best first."""
+        request = scoring.rerank_request(
+            query, documents, top_n, max_tokens_per_document, options, self._tenant
+        )
+        response = self._call(methodcaller("Rerank", request, timeout=timeout))
+        return [RankedDocument(it.index, it.score) for it in response.results]
 
     def transcribe(
         self, audio: Audio, *, timeout: float | None = None, **options: Unpack[SpeechOptions]

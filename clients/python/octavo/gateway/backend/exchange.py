@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -14,6 +14,7 @@ from octavo.client.transport.multiplex_call import Outcome
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import kv_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
+from octavo_api.wire.scoring import is_pooled
 
 # This limits the buffered token ids and log-probabilities together, and so both the memory of an
 # answer and the time to encode it.
@@ -57,7 +58,8 @@ class Prompt:
     usage: tuple[int, int] | None = None
     # A streamed request has those two numbers here from its first output on.
     early_usage: tuple[int, int] = (0, 0)
-    embedding: bytes = b""
+    pooled: bytes = b""  # its inputs' embeddings or scores
+    labels: Sequence[str] = ()
     reasoning_state: pb.ReasoningState.ValueType = pb.REASONING_STATE_UNSPECIFIED
     num_reasoning_tokens: int = 0
     kv_cache: kv_pb2.KvCacheResult | None = None
@@ -114,6 +116,7 @@ class Exchange:
         self.num_output_tokens = self.num_unsent_values = self.num_embedded_values = 0
         self._rate_limits = rate_limits
         self._has_encoder = has_encoder
+        self._is_pooled = is_pooled(requests[0])
         self._num_open = len(requests)
         self._transport = transport
         self._n = n
@@ -211,9 +214,9 @@ class Exchange:
             size = prompt.tokens.add_logprobs(response.prompt_logprobs)
             # Each of the prompt's choices repeats these values in the answer.
             self.num_unsent_values += self._n * (size + len(ids))
-        if self._has_encoder and (embedding := response.embedding):
-            prompt.embedding = embedding
-            self.num_embedded_values += len(embedding) // 4
+        if self._is_pooled and (values := response.embedding or response.scores):
+            prompt.pooled, prompt.labels = values, response.labels[:]
+            self.num_embedded_values += len(values) // 4
         if not prompt.early_usage[0] and response.HasField("prompt_usage"):
             prompt.early_usage = self._prompt_counts(response.prompt_usage)
         for output in response.outputs:

@@ -71,7 +71,9 @@ class ServedModel:
 
     def require(self, kind: ModelKind) -> None:
         """Refuses a request for another kind of model, and names the route to use."""
-        if kind is not self._kind:
+        # With --pooling, a model that generates gives embeddings too.
+        embeds = kind is ModelKind.EMBEDDINGS and self.info.model_config.pooling.embedding_size
+        if not (kind is self._kind or embeds):
             raise ApiError.invalid("model", f"{self.names[0]} {self._kind.value}")
 
     def adapter(self, name: str) -> str | None:

@@ -223,7 +223,7 @@ def _conversation(body: ChatBody) -> Conversation:
         raise ApiError.invalid("add_generation_prompt", "cannot join continue_final_message")
     functions = [tool.function for tool in body.tools]
     return Conversation(
-        [_message(message, index) for index, message in enumerate(body.messages)],
+        [read_message(message, index) for index, message in enumerate(body.messages)],
         continues_last_message=body.continue_final_message,
         adds_generation_prompt=body.add_generation_prompt is not False,
         tools=[Tool(it.name, it.description, it.parameters, it.strict) for it in functions],
@@ -246,7 +246,7 @@ def _callable_names(choice: ToolChoice) -> list[str] | None:
     return [] if choice.type == "none" else None
 
 
-def _message(message: Message, index: int) -> pb.ChatMessage:
+def read_message(message: Message, index: int) -> pb.ChatMessage:
     param = f"messages[{index}].content"
     parts = [
         read_image(part.image_url.url, param) if part.image_url else part.text or part.refusal
