@@ -53,6 +53,7 @@ from octavo_kernels.runtime.tensors import (
     LoraBatch,
     LoraLayer,
     LoraPool,
+    NormChanges,
     SamplingTables,
     ScoreBias,
     SequenceTables,
@@ -431,7 +432,10 @@ def _lora(dtype: torch.dtype) -> None:
         num_tokens = min(shape.max_tokens, _STEP_TOKENS)
         add(qkv, _empty(dtype, num_tokens, _HIDDEN), _empty(dtype, num_tokens, 6144))
     embedding = LoraLayer(0, _VOCAB, (_HIDDEN,), _HIDDEN, None)
-    add(embedding, _ints(_SLOTS), _empty(dtype, _SLOTS, _HIDDEN))
+    add(embedding, _ints(_SLOTS), x := _empty(dtype, _SLOTS, _HIDDEN))
+    changes, weight = NormChanges(_lora_pool(dtype), 225, _ints(_SLOTS)), _empty(dtype, _HIDDEN)
+    lora.add_adapted_norm(x, x, weight, None, 1e-5, changes)
+    lora.add_adapted_norm(x, None, weight, weight, 1e-5, changes)
 
 
 def _recurrent(dtype: torch.dtype) -> None:

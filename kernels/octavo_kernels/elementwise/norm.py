@@ -102,7 +102,7 @@ def _sandwich_norm_kernel(
         tl.store(out_ptr + row * WIDTH + columns, out, mask=columns < WIDTH)
 
 
-def _row_options(x: Tensor) -> dict[str, Any]:
+def row_options(x: Tensor) -> dict[str, Any]:
     """Returns the launch options of a kernel whose programs each take a whole row of x."""
     block = 1 << (x.shape[1] - 1).bit_length()
     num_warps = min(max(block // 512, 1), 16)
@@ -119,7 +119,7 @@ def add_layer_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(x)
-    _add_norm_kernel[(len(x),)](x, residual, weight, bias, out, eps, **_row_options(x))
+    _add_norm_kernel[(len(x),)](x, residual, weight, bias, out, eps, **row_options(x))
     return out, x if residual is None else residual
 
 
@@ -134,5 +134,5 @@ def sandwich_norm(
 ) -> Tensor:
     out = x.new_empty(len(next_weights), *x.shape)
     tensors = (x, weight, residual, next_weights, *(branch or (None, None)), out)
-    _sandwich_norm_kernel[(len(x),)](*tensors, scale, eps, len(out), **_row_options(x))
+    _sandwich_norm_kernel[(len(x),)](*tensors, scale, eps, len(out), **row_options(x))
     return out

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from octavo_kernels.lora.pages import vector_offsets
 from octavo_kernels.lora.tiles import RoutedLoraBatch, lora_tile_shape
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer
@@ -25,23 +26,6 @@ _PARALLEL_RANKS = 64
 _RUN_UNIT, _MAX_RUN_UNITS = 128, 4
 # Layers with up to this many modules share one compiled kernel.
 _USUAL_PARTS = 4
-
-
-@triton.jit
-def _vector_offsets(
-    page_table_ptr: tl.tensor,
-    numbers: tl.tensor,
-    is_used: tl.tensor,
-    width: tl.tensor,
-    PAGE_ELEMENTS: tl.constexpr,
-) -> tl.tensor:
-    # Unsigned division takes fewer instructions.
-    length = tl.cast(width + 15, tl.uint32) // 16
-    per_page = PAGE_ELEMENTS // 16 // length
-    indices = numbers.to(tl.uint32) // per_page
-    pages = tl.load(page_table_ptr + indices, mask=is_used, other=0).to(tl.int64)
-    within = (numbers.to(tl.uint32) - indices * per_page) * length
-    return (pages * (PAGE_ELEMENTS // 16) + within.to(tl.int64)) * 16
 
 
 @triton.jit(do_not_specialize=["first_module", "num_parts"])
@@ -88,7 +72,7 @@ def _shrink_kernel(
         for first in range(tl.program_id(0) * TILE_RANKS, rank, tl.num_programs(0) * TILE_RANKS):
             ranks = first + tl.arange(0, TILE_RANKS)
             is_rank = ranks < rank
-            a_rows = _vector_offsets(table_ptr, first_a + ranks, is_rank, num_inputs, PAGE_ELEMENTS)
+            a_rows = vector_offsets(table_ptr, first_a + ranks, is_rank, num_inputs, PAGE_ELEMENTS)
             is_output = is_live[:, None] & is_rank[None, :]
             await_inputs()
             if IS_LOOKUP:
@@ -150,7 +134,7 @@ def _expand_at_once(
     """Adds a module of up to RANKS ranks to a run of outputs."""
     ranks = tl.arange(0, RANKS)
     is_rank = ranks < rank
-    b_rows = _vector_offsets(page_table_ptr, first_b + ranks, is_rank, width, PAGE_ELEMENTS)
+    b_rows = vector_offsets(page_table_ptr, first_b + ranks, is_rank, width, PAGE_ELEMENTS)
     await_inputs()
     shrunk = _load_shrunk(shrunk_rows, is_live, ranks, rank, rank_stride, SPLITS)
     shrunk = shrunk.to(pages_ptr.dtype.element_ty)
@@ -241,14 +225,14 @@ def _expand_kernel(
                 inside = columns < width
                 acc = tl.load(y_rows + columns, mask=is_live & inside, other=0.0).to(tl.float32)
                 # An offset may cancel a large bias, so it comes first.
-                at = _vector_offsets(table_ptr, gain + 1, True, width, PAGE_ELEMENTS)
+                at = vector_offsets(table_ptr, gain + 1, True, width, PAGE_ELEMENTS)
                 offset_mask = columns < tl.where(gain >= 0, width, 0)
                 offsets = tl.load(pages_ptr + at + columns, offset_mask, 0.0).to(tl.float32)
                 acc += offsets
                 for first in range(0, rank, TILE_RANKS):
                     ranks = first + tl.arange(0, TILE_RANKS)
                     used = ranks < rank
-                    b_rows = _vector_offsets(table_ptr, first_b + ranks, used, width, PAGE_ELEMENTS)
+                    b_rows = vector_offsets(table_ptr, first_b + ranks, used, width, PAGE_ELEMENTS)
                     b = tl.load(pages_ptr + b_rows[:, None] + columns, used[:, None] & inside, 0.0)
                     shrunk = _load_shrunk(shrunk_rows, is_live, ranks, rank, rank_stride, SPLITS)
                     acc = tl.dot(shrunk.to(b.dtype), b, acc, input_precision="ieee")
@@ -257,7 +241,7 @@ def _expand_kernel(
                     if bias_ptr is not None:
                         bias = tl.load(bias_ptr + part_start + columns, mask=inside, other=0.0)
                         unbiased -= bias.to(tl.float32)
-                    at = _vector_offsets(table_ptr, gain, True, width, PAGE_ELEMENTS)
+                    at = vector_offsets(table_ptr, gain, True, width, PAGE_ELEMENTS)
                     acc += unbiased * tl.load(pages_ptr + at + columns, inside, 0.0).to(tl.float32)
                 tl.store(y_rows + columns, acc, mask=is_live & inside)
     await_in_first_program()

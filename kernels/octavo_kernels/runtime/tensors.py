@@ -232,4 +232,13 @@ class LoraLayer:
     bias: Tensor | None  # [sum of widths]
 
 
+@dataclass(frozen=True)
+class NormChanges:
+    """What adapters add to a norm's weight and bias: its module's gains and offsets."""
+
+    pool: LoraPool
+    module: int
+    adapter_slots: Tensor  # [rows], or PADDING for a row that keeps the base model's norms
+
+
 AddLora = Callable[[LoraLayer, Tensor, Tensor], None]

@@ -1,4 +1,5 @@
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -7,11 +8,24 @@ from torch import Tensor
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer, LoraPool
 
 
+def read_vectors(pool: LoraPool, slot: int, first: int, count: int, width: int) -> Tensor:
+    """Returns consecutive vectors of the adapter in a slot, [count, width]."""
+    length = -(-width // 16) * 16
+    per_page = pool.pages.shape[1] // length
+    pieces = []
+    while count:
+        page, index = divmod(first, per_page)
+        run = min(count, per_page - index)
+        values = pool.pages[int(pool.page_tables[slot, page]), index * length :][: run * length]
+        pieces.append(values.view(run, length)[:, :width])
+        first, count = first + run, count - run
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
 class _Adapter:
     def __init__(self, pool: LoraPool, slot: int, rows: dict[int, list[int]]) -> None:
         """`rows` has the adapter's rows by expert. A layer with no experts has only expert 0."""
-        self._pages = pool.pages
-        self._page_table = pool.page_tables[slot]
+        self._vectors = partial(read_vectors, pool, slot)
         self._directory: list[list[int]] = pool.directory[slot].tolist()
         self._rows = {it: torch.tensor(own, device=pool.pages.device) for it, own in rows.items()}
 
@@ -40,18 +54,6 @@ class _Adapter:
                 unbiased = out if layer.bias is None else out - layer.bias[end - width : end]
                 out += (unbiased - offsets) * gains
             columns[rows] = out.to(y.dtype)
-
-    def _vectors(self, first: int, count: int, width: int) -> Tensor:
-        length = -(-width // 16) * 16
-        per_page = self._pages.shape[1] // length
-        pieces = []
-        while count:
-            page, index = divmod(first, per_page)
-            run = min(count, per_page - index)
-            values = self._pages[int(self._page_table[page]), index * length :][: run * length]
-            pieces.append(values.view(run, length)[:, :width])
-            first, count = first + run, count - run
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def bind_lora(batch: LoraBatch) -> AddLora:
