@@ -7,9 +7,6 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from octavo_kernels.gemm.quantized_weight import BLOCK_INPUTS, RUN_INPUTS
-
-_BLOCK_RUNS = tl.constexpr(BLOCK_INPUTS // RUN_INPUTS)
 # `fp4_bytes` returns twice a value plus this, so that no byte is negative.
 FP4_BYTE_OFFSET = tl.constexpr(12)
 
@@ -27,13 +24,10 @@ def load_run_scales(
 
     Whole words are loaded, since a loop cannot prefetch fewer than four bytes.
     """
+    WORD_RUNS: tl.constexpr = 4 if groups_ptr.dtype.element_ty == tl.uint8 else 2
     words_ptr = groups_ptr.to(tl.pointer_type(tl.int32))
-    blocks = runs // _BLOCK_RUNS * num_rows + rows
-    if groups_ptr.dtype.element_ty == tl.uint8:
-        bits = tl.load(words_ptr + blocks) >> runs % 4 * 8
-    else:
-        bits = tl.load(words_ptr + 2 * blocks + runs % 4 // 2) >> runs % 2 * 16
-    return bits
+    words = tl.load(words_ptr + (runs // WORD_RUNS * num_rows + rows))
+    return words >> runs % WORD_RUNS * (32 // WORD_RUNS)
 
 
 @triton.jit
@@ -41,12 +35,13 @@ def load_block_scales(
     groups_ptr: tl.tensor, block: int, rows: tl.tensor, num_rows: int
 ) -> tl.tuple:
     """Returns what `load_run_scales` would for each of a block's four runs."""
+    words_ptr = groups_ptr.to(tl.pointer_type(tl.int32))
     if groups_ptr.dtype.element_ty == tl.uint8:
-        first = tl.load(groups_ptr.to(tl.pointer_type(tl.int32)) + (block * num_rows + rows))
+        first = tl.load(words_ptr + (block * num_rows + rows))
         return first, first >> 8, first >> 16, first >> 24
     else:
-        both = tl.load(groups_ptr.to(tl.pointer_type(tl.int64)) + (block * num_rows + rows))
-        first, third = both.to(tl.int32), (both >> 32).to(tl.int32)
+        first = tl.load(words_ptr + (2 * block * num_rows + rows))
+        third = tl.load(words_ptr + ((2 * block + 1) * num_rows + rows))
         return first, first >> 16, third, third >> 16
 
 

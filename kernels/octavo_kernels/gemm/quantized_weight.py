@@ -16,7 +16,7 @@ RUN_INPUTS = 32
 _UNIT_BYTES = 16
 # This group size stands for a whole row. It is a multiple of every tile's width.
 _WHOLE_ROW = 1 << 30
-# FP4 scales are stored together for this many inputs, so that a row's scales are whole words.
+# The kernels take this many inputs at a time, and a row's FP4 scales are padded to cover them.
 BLOCK_INPUTS = 4 * RUN_INPUTS
 # These are the types that hold MXFP4's scales and NVFP4's, and how many inputs share one.
 FP4_GROUP_INPUTS = {torch.uint8: 32, torch.int8: 16}
@@ -38,9 +38,9 @@ class QuantizedWeight(NamedTuple):
     values: Tensor
     scales: Tensor  # float32 [outputs]
     # For integers and FP8 this is [groups, outputs, 2] in the model's dtype: a scale, then a zero.
-    # For FP4 values, which have no zeros, it is [blocks of BLOCK_INPUTS, outputs, scales of a
-    # block]. MXFP4 has 4 uint8 scales there, each meaning 2 ** (byte - 127) and at most 1. NVFP4
-    # has 8 int8 there, each the bits of a non-negative FP8 number that NVFP4_SCALE_DIVISOR divides.
+    # For FP4 values, which have no zeros, it is [words, outputs, 4 scales of a word]. MXFP4's are
+    # uint8, each meaning 2 ** (byte - 127) and at most 1. NVFP4's are int8, each the bits of a
+    # non-negative FP8 number that NVFP4_SCALE_DIVISOR divides.
     groups: Tensor | None
     quantizes_inputs: bool  # with a scale for each token, so never with groups or blocks
     input_scale: Tensor | None  # float32 [1]. With None each token has its own.
@@ -145,19 +145,19 @@ def pack_mxfp4_groups(scales: Tensor) -> tuple[Tensor, Tensor]:
     exponents = scales.view(torch.int32) >> 23
     largest = exponents.amax(1, keepdim=True).clamp(min=1)
     relative = (exponents - largest + 127).clamp(min=1).to(torch.uint8)
-    return (largest[:, 0] << 23).view(torch.float32), _by_block(relative)
+    return (largest[:, 0] << 23).view(torch.float32), _by_word(relative)
 
 
 def pack_nvfp4_groups(scales: Tensor, global_scales: Tensor) -> tuple[Tensor, Tensor]:
     """Does the same from float32 scales that FP8 holds exactly, and a second one for each row."""
     bits = scales.to(torch.float8_e4m3fn).view(torch.int8)
-    return global_scales * NVFP4_SCALE_DIVISOR, _by_block(bits)
+    return global_scales * NVFP4_SCALE_DIVISOR, _by_word(bits)
 
 
-def _by_block(scales: Tensor) -> Tensor:
+def _by_word(scales: Tensor) -> Tensor:
     per_block = BLOCK_INPUTS // FP4_GROUP_INPUTS[scales.dtype]
-    blocks: Tensor = _padded(scales, per_block).unflatten(1, (-1, per_block))
-    return blocks.transpose(0, 1).contiguous()
+    words: Tensor = _padded(scales, per_block).unflatten(1, (-1, 4))
+    return words.transpose(0, 1).contiguous()
 
 
 def _padded(values: Tensor, multiple: int) -> Tensor:

@@ -54,7 +54,6 @@ from octavo_kernels.runtime.pipeline import (
 _GATHER_WARPS = gl.constexpr(2)
 # The scheduler runs this many pieces of work ahead of the slowest role.
 _QUEUED = gl.constexpr(2)
-_BLOCK = gl.constexpr(BLOCK_INPUTS)
 _FP8_BLOCK = gl.constexpr(FP8_BLOCK)
 # An SM has this many registers for each thread of a warpgroup.
 _REGISTERS = 512
@@ -252,13 +251,10 @@ def _scale_word(rows: gl.tensor, word: gl.tensor, S: gl.constexpr) -> gl.tensor:
     if S.format == "fp8":
         BLOCKS: gl.constexpr = S.inputs // _FP8_BLOCK
         places = rows // _FP8_BLOCK * BLOCKS + gl.minimum(word, BLOCKS - 1)
-    elif S.format == "int4":
-        first_input = gl.minimum(word * (S.panels * 64 // S.scale_words), S.inputs - 1)
-        places = first_input // S.group * S.rows + rows
     else:
-        WORDS: gl.constexpr = 1 if S.format == "mxfp4" else 2
-        block = gl.minimum(word // WORDS, (S.inputs - 1) // _BLOCK)
-        places = (block * S.rows + rows) * WORDS + word % WORDS
+        WORD_INPUTS: gl.constexpr = S.group if S.format == "int4" else 4 * S.group
+        first_input = gl.minimum(word * (S.panels * 64 // S.scale_words), S.inputs - 1)
+        places = first_input // WORD_INPUTS * S.rows + rows
     return places
 
 
