@@ -61,3 +61,20 @@ def test_random_weights_of_a_real_shape(tmp_path, capfd, config, adapters):
 
 def test_real_weights(capfd):
     check_model(SMOL, parity.text_prompts(AutoTokenizer.from_pretrained(SMOL)), capfd)
+
+
+@pytest.mark.gpu_check
+def test_real_weights_with_drafts(capfd):
+    """The second round is drafted from the first, in chains of many lengths."""
+    models = [
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype).to(DEVICE)
+        for dtype in ("float32", "bfloat16")
+    ]
+    prompts = parity.text_prompts(AutoTokenizer.from_pretrained(SMOL))
+    options = parity.OPTIONS | {"max_tokens": 96, "metrics": True}
+    with serve(SMOL, capfd, kv_blocks=2048, adapters=False) as address:
+        forced = generate_all(address, prompts, **options, min_draft_tokens=4)
+        chosen = generate_all(address, prompts, **options)
+    for case, completions in (("forced", forced), ("chosen", chosen)):
+        assert sum(it.metrics.num_accepted_draft_tokens for it in completions) > 50, case
+        parity.assert_within_bound(models, case, prompts, completions)

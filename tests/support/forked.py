@@ -47,6 +47,9 @@ def forked_worker(folder, settings, fuse=None):
     """
     size = settings.get("tp", 1) * settings.get("pp", 1)
     values = {"model": str(folder), "device": "cpu", "port": free_port()} | settings
+    if fuse:
+        # With drafts, a request could end before the worker does.
+        values.setdefault("speculation", "off")
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     with ExitStack() as stack:

@@ -68,7 +68,8 @@ def run_cases(address, prompts, is_all_windowed=False, max_tokens=24, crowd_toke
     yield "shared", siblings, shared
 
     # These all start in the 24 blocks, and outgrow them at their 35th token.
-    options["max_tokens"] = crowd_tokens
+    # With drafts, some could end before that.
+    options |= {"max_tokens": crowd_tokens, "max_draft_tokens": 0}
     crowd = [long[i : i + 14] for i in range(1, 70, 10)]
     before = worker_status(address)
     preempted = generate_all(address, crowd, tenant="crowd", **options)

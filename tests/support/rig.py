@@ -15,7 +15,8 @@ class RiggedWorker(Program):
     def __init__(self, model, ttl_seconds=None, **settings):
         self._controls = tempfile.TemporaryDirectory()
         self.controls = Path(self._controls.name)
-        values = {"model": str(model), "device": "cpu", "port": 0, **settings}
+        # Tests count on each step that they let through giving one token.
+        values = {"model": str(model), "device": "cpu", "port": 0, "speculation": "off", **settings}
         values |= {"controls": str(self.controls), "ttl_seconds": ttl_seconds}
         launch = environment(values, is_supervised=False)
         super().__init__(sys.executable, "-P", rigged_worker.__file__, **launch)

@@ -195,7 +195,7 @@ def test_a_file_over_a_limit_is_refused(prompts, monkeypatch, limit):
         ("quote@0.5", "takes no load"),
         ("write --requests 1", "--requests has no effect"),
         ("quote --speculation off", "needs a server that drafts"),
-        ("verify --adaptive-speculation", "needs --no-adaptive-speculation"),
+        ("write --concurrency 2", "--concurrency has no effect"),
     ],
 )
 def test_nonsense_is_refused_before_a_server_starts(prompts, monkeypatch, command, phrase):

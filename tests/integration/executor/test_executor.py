@@ -329,7 +329,8 @@ def test_shutdown_answers_open_requests_and_wakes_waiters(executor, plain_server
 
 def test_metrics_and_iteration_stats(executor):
     (prompt,) = random_prompts([40], VOCAB, seed=501)
-    request = Request(prompt, 5, output_config=OutputConfig(return_perf_metrics=True))
+    output_config = OutputConfig(return_perf_metrics=True)
+    request = Request(prompt, 5, output_config=output_config, max_draft_tokens=0)
     result(executor, request)
     before = executor.get_latest_iteration_stats()
     metrics = result(executor, request).request_perf_metrics

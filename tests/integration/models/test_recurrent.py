@@ -141,7 +141,6 @@ def test_a_reader_of_events_predicts_the_hits(served):
     ("options", "field"),
     [
         ({"draft_token_ids": [5, 6]}, "speculation.drafts"),
-        ({"max_draft_tokens": 2}, "speculation.max_draft_tokens"),
         ({"logits_callback": print}, "logits_callback"),
         ({"position_ids": [0, 2, 4]}, "position_ids"),
     ],

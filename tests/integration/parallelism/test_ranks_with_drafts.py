@@ -33,7 +33,7 @@ def plain_answers(drafters):
 
 @pytest.mark.parametrize(
     ("method", "tp", "pp"),
-    [*((method, 2, 1) for method in METHODS), ("ngram", 1, 2)],
+    [*((method, 2, 1) for method in METHODS), ("ngram", 1, 2), ("suffix", 2, 1), ("auto", 1, 2)],
 )
 def test_drafts_change_no_answer(drafters, plain_answers, method, tp, pp):
     settings = drafters.settings(method) | SMALL | {"tp": tp, "pp": pp, "adapters": False}

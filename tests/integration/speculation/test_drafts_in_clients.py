@@ -11,7 +11,7 @@ import octavo as trtllm
 from octavo import AsyncClient, Client, OctavoError, Request
 from octavo import ExternalDraftTokensConfig as Drafts
 from octavo.bench.report import NO_CLAIM
-from octavo.bench.workloads import WORKLOADS, BenchError, Workload
+from octavo.bench.workloads import WORKLOADS, Workload
 from octavo.cli.main import app
 from tests.support.http import metric
 from tests.support.serving import wait_until_idle
@@ -184,6 +184,9 @@ def test_an_ordinary_workload_makes_no_claim_for_accepted_drafts(octavo, monkeyp
     assert "drafts proposed" in text and NO_CLAIM in text
 
 
-def test_bench_needs_a_server_that_drafts(plain_server):
-    with pytest.raises(BenchError, match="verify needs a server that drafts"):
-        app(["bench", "verify", "--server", plain_server.address], standalone_mode=False)
+def test_bench_forces_drafts_on_a_server_with_default_settings(plain_server, capsys):
+    flags = "--concurrency 3 --input-tokens 20 --output-tokens 12 --runs 1 --json"
+    command = ["bench", "verify", "--server", plain_server.address, *flags.split()]
+    app(command, standalone_mode=False)
+    (cost,) = json.loads(capsys.readouterr().out)
+    assert (cost["method"], cost["num_sequences"], cost["drafts_per_step"]) == ("suffix", 3, 4)

@@ -38,9 +38,13 @@ def drafting_server(
     name: str, model: str | None, server: str | None, settings: dict[str, Any]
 ) -> Iterator[DraftingServer]:
     """Yield a server that drafts. With neither `model` nor `server`, it has the standard shape."""
-    settings = {"speculation": "draft-model" if "draft_model" in settings else "ngram"} | settings
+    if "draft_model" in settings:
+        settings = {"speculation": "draft-model"} | settings
+    elif settings.get("random_weights") or not model:
+        # With random weights, auto is off.
+        settings = {"speculation": "suffix"} | settings
     refusal = BenchError(f"{name} needs a server that drafts, and its --speculation is off")
-    if not server and settings["speculation"] == "off":
+    if not server and settings.get("speculation") == "off":
         raise refusal
     with serving(model, server, settings, False) as (address, _), Client(address) as client:
         info = client.model_info()
