@@ -10,7 +10,7 @@ from torch import Tensor
 from gpu_worker.distributed.shard import WHOLE, Shard
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
 from gpu_worker.layers.embedding import read_vocabulary
-from gpu_worker.loading.matrix import DenseMatrix, Matrix
+from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import ALL, HEAD, MatrixPart, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
 from octavo_kernels.elementwise import activate
@@ -161,7 +161,7 @@ class Linear(Adaptable):
             bias = head.new_zeros(shape[0])
             bias[-num_spare:] = ABSENT_LOGIT
             bias = bias[rows].clone()
-        return kind(DenseMatrix.of(head), cuts, bias, shard)
+        return kind(weights.store_head(head), cuts, bias, shard)
 
     def matrix(self) -> Tensor:
         return self.stored.dense()

@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpu_worker.layers.adaptable import Adapt, Adaptable, Cut
+from gpu_worker.layers.linear import Linear
 from gpu_worker.loading.weights import Weights
 from octavo_kernels.elementwise import add_layer_norm, add_rms_norm
+from octavo_kernels.gemm import quantize_norm
+from octavo_kernels.gemm.quantized_weight import Tokens
 
 
 class Norm(Adaptable):
@@ -66,6 +69,14 @@ class RmsNorm(Norm):
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
         y, total = add_rms_norm(x, residual, self.weight, self._eps)
         return self._adapted(total, y, adapt), total
+
+    def add_for(
+        self, layer: Linear, x: Tensor, residual: Tensor | None, adapt: Adapt
+    ) -> tuple[Tokens, Tensor]:
+        """Does the same for a norm that only `layer` reads, and quantises it if the layer would."""
+        if weight := layer.rounds_for(len(x), adapt):
+            return quantize_norm(x, residual, self.weight, self._eps, weight)
+        return self.add(x, residual, adapt)
 
     def _standardize(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight.shape, eps=self._eps)

@@ -73,6 +73,7 @@ class Weights(ABC):
         # Quantisation sets these too. Ranks should divide inputs at multiples of `group_inputs`.
         self.group_inputs = 1
         self.has_quantized_head = False
+        self.store_head: Callable[[Tensor], Matrix] = DenseMatrix.of  # if it is read unquantised
         self._tied_names: dict[str, str] = {}
         self._ignored: tuple[str, ...] = ()
 

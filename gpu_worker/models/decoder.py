@@ -7,9 +7,10 @@ from torch import Tensor
 
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.linear import Linear
-from gpu_worker.layers.mlp import Mlp
+from gpu_worker.layers.mlp import GatedMlp, Mlp
 from gpu_worker.layers.norm import Norm, RmsNorm
 from gpu_worker.models.base import Model
+from octavo_kernels.gemm.quantized_weight import Tokens
 
 
 class Attention(Protocol):
@@ -35,7 +36,7 @@ class ProjectedAttention(NamedTuple):
     def write_kv(self, x: Tensor, step: ForwardStep) -> None:
         self.attention.write_kv(self.qkv(x, step.adapt_tokens), step)
 
-    def __call__(self, x: Tensor, step: ForwardStep) -> Tensor:
+    def __call__(self, x: Tokens, step: ForwardStep) -> Tensor:
         return self.attention(self.qkv(x, step.adapt_tokens), step)
 
 
@@ -46,6 +47,28 @@ class Layer(NamedTuple):
     mlp_norm: RmsNorm
     mlp: Mlp
     output_norms: Sequence[RmsNorm] = ()  # after attention and after the MLP, or none
+
+    def attend(
+        self, x: Tensor, residual: Tensor | None, step: ForwardStep
+    ) -> tuple[Tensor, Tensor]:
+        """Add x to the residual. Return the output projection's input, and the residual."""
+        norm, attention, adapt = self.attention_norm, self.attention, step.adapt_tokens
+        if isinstance(attention, ProjectedAttention):
+            tokens, residual = norm.add_for(attention.qkv, x, residual, adapt)
+            return attention(tokens, step), residual
+        x, residual = norm.add(x, residual, adapt)
+        return attention(x, step), residual
+
+    def feed_forward(
+        self, x: Tensor, residual: Tensor, step: ForwardStep, by_row: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Add x to the residual. Return the MLP's output, and the residual."""
+        adapt = step.adapt_rows if by_row else step.adapt_tokens
+        if isinstance(self.mlp, GatedMlp):
+            tokens, residual = self.mlp_norm.add_for(self.mlp.gate_up, x, residual, adapt)
+            return self.mlp(tokens, step, by_row), residual
+        x, residual = self.mlp_norm.add(x, residual, adapt)
+        return self.mlp(x, step, by_row), residual
 
 
 class Decoder(Model):
@@ -76,10 +99,9 @@ class Decoder(Model):
         x = step.embed(self.embedding) if step.stage_input is None else step.stage_input
         residual = None
         for index, layer in enumerate(self._layers):
-            x, residual = layer.attention_norm.add(x, residual, adapt)
+            x, residual = layer.attend(x, residual, step)
             if step.taps and index in step.taps:
                 step.taps[index].copy_(residual)
-            x = layer.attention(x, step)
             if layer is final_layer:
                 # The other tokens' KV is written, and nobody needs their logits.
                 x, residual = x.index_select(0, last_tokens), residual.index_select(0, last_tokens)
@@ -87,8 +109,7 @@ class Decoder(Model):
             x = layer.output(x, adapt)
             if layer.output_norms:
                 x = layer.output_norms[0].add(x, None, adapt)[0]
-            x, residual = layer.mlp_norm.add(x, residual, adapt)
-            x = layer.mlp(x, step, layer is final_layer)
+            x, residual = layer.feed_forward(x, residual, step, layer is final_layer)
             if layer.output_norms:
                 x = layer.output_norms[1].add(x, None, adapt)[0]
             if index < len(step.deepstack):

@@ -9,6 +9,7 @@ from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import ALL, MatrixPart, MatrixSource, Weights, read_plain
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.fusing import fuse
+from gpu_worker.quantization.matrices import make_matrix
 from gpu_worker.quantization.rotation import RotatedMatrix, make_rotation, rotate
 from gpu_worker.quantization.schemes import MIN_GROUP_SIZE, WHOLE, Scheme
 from gpu_worker.quantization.shards import cut, groups_of
@@ -40,6 +41,11 @@ def read_rounded(scheme: Scheme, weights: Weights, source: MatrixSource) -> Matr
     return matrix if rotation is None else RotatedMatrix.of(matrix, rotation)
 
 
+def round_head(scheme: Scheme, weight: Tensor) -> Matrix:
+    """`--head-quantization`: rounds each row to eight bits, whatever the layers' format is."""
+    return make_matrix(_round_8_bit(scheme, weight), weight.dtype)
+
+
 def _read_8_bit(
     weights: Weights,
     scheme: Scheme,
@@ -54,8 +60,12 @@ def _read_8_bit(
     weight = weights.read_dense(source._replace(parts=(needed,), columns=ALL))
     if rotation is not None:
         weight = rotate(weight, rotation)
+    return cut(_round_8_bit(scheme, weight), part.rows if is_per_tensor else ALL, source.columns)
+
+
+def _round_8_bit(scheme: Scheme, weight: Tensor) -> Codes:
     peaks = torch.maximum(weight.amax(1, keepdim=True), -weight.amin(1, keepdim=True)).float()
-    if is_per_tensor:
+    if scheme.outputs_per_scale == WHOLE:
         peaks = peaks.max().expand_as(peaks)
     dtype = torch.float8_e4m3fn if scheme.kind == "fp8" else torch.int8
     limit = LARGEST_CODES[dtype]
@@ -64,8 +74,7 @@ def _read_8_bit(
     for rows in _chunks(weight):
         scaled = (weight[rows] / scales[rows]).clamp_(-limit, limit)
         values[rows] = scaled if dtype.is_floating_point else scaled.round_()
-    codes = Codes(scheme.kind, values, scales, quantizes_inputs=scheme.inputs != "plain")
-    return cut(codes, part.rows if is_per_tensor else ALL, source.columns)
+    return Codes(scheme.kind, values, scales, quantizes_inputs=scheme.inputs != "plain")
 
 
 def _read_int4(weights: Weights, source: MatrixSource, part: MatrixPart) -> Codes:

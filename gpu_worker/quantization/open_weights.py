@@ -11,7 +11,7 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import HEAD, Checkpoint, RandomWeights, Weights
 from gpu_worker.quantization.formats.registry import read_format, read_stored
 from gpu_worker.quantization.formats.stored import Format
-from gpu_worker.quantization.on_load import MODES, read_rounded
+from gpu_worker.quantization.on_load import MODES, read_rounded, round_head
 from gpu_worker.quantization.random_codes import read_random
 from gpu_worker.quantization.schemes import FP8_BLOCKS, Scheme
 from octavo_api.runtime.process import StartupError
@@ -48,20 +48,22 @@ class WeightPlan:
 
     on_load: Scheme | None
     stored: Format | None
+    head: Scheme | None
 
     @classmethod
     def of(cls, config: Config, settings: WorkerSettings) -> "WeightPlan":
         stored = read_format(config)
+        head = MODES[settings.head_quantization] if settings.head_quantization else None
         method = config.section("quantization_config").values.get("quant_method")
         if stored and settings.quantization == method:
             # vLLM's launch lines often name the format that the checkpoint already has.
-            return cls(None, stored)
+            return cls(None, stored, head)
         if stored and settings.quantization:
             raise StartupError(
                 f"--quantization {settings.quantization} is for unquantised models, and this one "
                 "has a quantization_config; without the flag it loads as it is"
             )
-        return cls(MODES[settings.quantization] if settings.quantization else None, stored)
+        return cls(MODES[settings.quantization] if settings.quantization else None, stored, head)
 
     @property
     def quantization(self) -> str:
@@ -80,6 +82,8 @@ class WeightPlan:
         weights = (
             RandomWeights(device, dtype) if paths is None else Checkpoint(paths, device, dtype)
         )
+        if self.head:
+            weights.store_head = partial(round_head, self.head)
         if self.on_load:
             weights.matrix_reader = partial(read_rounded, self.on_load)
             weights.group_inputs = self.on_load.inputs_per_scale or 1

@@ -121,8 +121,8 @@ class Runner:
             for shape in shapes:
                 self._forward(shape)
                 self._observe(shape, self._sampler.sample(shape.rows, False))
-                if self.lora and self.lora.has_experts:
-                    # With no adapter in the step, experts take other kernels, which fuse more.
+                if self.lora:
+                    # With no adapter in the step, layers take other kernels, which fuse more.
                     self._forward(shape._replace(has_adapters=False))
             self._sampler.warm_up(shapes[0].rows)
         for state in self.model_states:

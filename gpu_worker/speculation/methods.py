@@ -175,7 +175,9 @@ def _draft_model(
     files, like = ModelFiles(settings.draft_model, None), model.embedding.weight
     config = read_config(files)
     # It may be a quantised checkpoint, but --quantization is for the served model.
-    plan = WeightPlan.of(config, dataclasses.replace(settings, quantization=None))
+    plan = WeightPlan.of(
+        config, dataclasses.replace(settings, quantization=None, head_quantization=None)
+    )
     architecture, spec = read_spec(config)
     if spec.states or not spec.supports(Feature.SPECULATION):
         raise StartupError(f"{architecture} cannot be a draft model")

@@ -12,6 +12,11 @@ class FittingSettings:
         "Quantises an unquantised model as it loads: fp8, fp8-per-tensor, int8, int4 or w8a8.",
         pattern="fp8|fp8-per-tensor|int8|int4|w8a8",
     )
+    head_quantization: str | None = setting(
+        None,
+        "Quantises the output head as it loads, unless the checkpoint already has: fp8 or int8.",
+        pattern="fp8|int8",
+    )
     kv_dtype: str = setting(
         "auto", "The KV cache's type: auto (the model's), fp8 or int8.", pattern="auto|fp8|int8"
     )

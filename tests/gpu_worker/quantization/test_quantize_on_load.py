@@ -98,6 +98,19 @@ def test_streamed_and_random_weights(folder, mode):
     assert np.isfinite(resident.logprobs).all() and resident.logprobs == streamed.logprobs
 
 
+@pytest.mark.parametrize(("mode", "is_tied"), [("fp8", True), ("int8", False)])
+def test_the_head_alone_is_rounded_and_the_embedding_is_not(tmp_path, mode, is_tied):
+    save_tiny(tmp_path, "qwen2", **SIZES, tie_word_embeddings=is_tied)
+    spec, _, weights = open_model(tmp_path, head_quantization=mode)
+    head, model = spec.load(weights).head, AutoModelForCausalLM.from_pretrained(tmp_path)
+    error = (head.matrix() - model.lm_head.weight).norm() / model.lm_head.weight.norm()
+    assert ERRORS[mode] / 2 < error < ERRORS[mode]
+    model.lm_head.weight = torch.nn.Parameter(head.matrix())
+    if mode == "fp8":
+        model.lm_head.register_forward_pre_hook(partial(round_inputs, head.stored))
+    assert_computes_as(Engine(tmp_path, head_quantization=mode), model)
+
+
 def test_each_mode_has_a_digest_of_its_own(folder):
     """Both kinds of quantised cache have blocks of one size, so only this keeps them apart."""
     modes = [{"quantization": it} for it in (None, *MODES)]
