@@ -32,6 +32,7 @@ class Part(Enum):
     RECURRENT_STATE = auto()  # which each token overwrites
     LINEAR_ATTENTION = auto()  # recurrent state with a replay log
     ENCODER = auto()  # with its cross-attention, if there is a decoder too
+    TRACED_GRAPH = auto()  # transformers' own module, served by the fallback
 
 
 # A model can use each of these features only if it has one of the parts.
@@ -57,6 +58,9 @@ _OBSTACLES: dict[Part, dict[Feature, str]] = {
     Part.LINEAR_ATTENTION: {
         Feature.PIPELINE_PARALLELISM: "recurrent layers are not split into stages",
         Feature.DRAFT_TREES: "recurrent state follows one chain of drafts, and cannot branch",
+    },
+    Part.TRACED_GRAPH: {
+        Feature.PIPELINE_PARALLELISM: "transformers' module is not split into stages",
     },
     Part.ENCODER: {
         Feature.PIPELINE_PARALLELISM: "an encoder is not split into stages",

@@ -1,7 +1,8 @@
-"""The architectures that can be served: those in the FAMILIES of each module in this folder."""
+"""Chooses how a model is served: by the FAMILIES of a module in this folder, or by the fallback."""
 
 import importlib
 import pkgutil
+from collections.abc import Sequence
 from functools import cache
 
 from gpu_worker import models
@@ -17,23 +18,58 @@ def families() -> dict[str, Family]:
     return dict(sorted(item for own in found for item in own.items()))
 
 
-def family_of(config: Config) -> Family:
-    config.get("model_type", str)
-    return families()[config.require("model_type", *families())]
+def overflows_float16(config: Config) -> bool:
+    """Returns whether the model's published weights are known to give activations above 65504."""
+    types = [str(it.values.get("model_type")) for it in (config, config.section("text_config"))]
+    # Every Gemma does, with or without a file here.
+    return any(
+        "gemma" in it or (it in families() and families()[it].overflows_float16) for it in types
+    )
 
 
-def read_spec(config: Config) -> tuple[str, ModelSpec]:
+def read_spec(config: Config, model_impl: str = "auto") -> tuple[str, ModelSpec]:
     """Returns the name of the model's class in transformers, and its checked config."""
+    family = families().get(config.get("model_type", str))
+    if model_impl == "native" or (model_impl == "auto" and family and _is_own(config, family)):
+        return _read_own_spec(config)
+    return _read_traced_spec(config)
+
+
+def _is_own(config: Config, family: Family) -> bool:
+    """An encoder's type may also have a decoder class, such as BartForCausalLM, which we lack."""
+    declared = config.names("architectures") or []
+    is_decoder = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in declared)
+    return not is_decoder or any(_declares(config, name) for name in family.architectures)
+
+
+def _read_traced_spec(config: Config) -> tuple[str, ModelSpec]:
+    # These import transformers, which takes seconds.
+    from gpu_worker.models.fallback.model import read_traced_spec
+    from gpu_worker.models.fallback.skeleton import class_names
+
+    if not (names := class_names(config.get("model_type", str))):
+        config.refuse(
+            "model_type",
+            "the installed transformers has no such decoder, and a model's own code is never run",
+        )
+    architecture = _declared_class(config, names)
+    return architecture, read_traced_spec(config, architecture)
+
+
+def _read_own_spec(config: Config) -> tuple[str, ModelSpec]:
     supported = [name for family in families().values() for name in family.architectures]
     if not any(_declares(config, name) for name in supported):
         config.refuse("architectures", f"supported: {', '.join(supported)}")
-    family = family_of(config)
-    architecture = next((name for name in family.architectures if _declares(config, name)), None)
+    family = families()[config.require("model_type", *families())]
+    return _declared_class(config, family.architectures), family.read_spec(config)
+
+
+def _declared_class(config: Config, names: Sequence[str]) -> str:
+    architecture = next((name for name in names if _declares(config, name)), None)
     if architecture is None:
-        wanted = " or ".join(family.architectures)
-        config.refuse("architectures", f"its model_type calls for {wanted}")
+        config.refuse("architectures", f"its model_type calls for {' or '.join(names)}")
     config.require("is_causal", True)
-    return architecture, family.read_spec(config)
+    return architecture
 
 
 def _declares(config: Config, architecture: str) -> bool:
