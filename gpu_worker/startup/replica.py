@@ -231,7 +231,7 @@ def _read_model(
     """Read and check all that can be known before the weights load."""
     device = world.device
     folder = PoolingFolder(files, config)
-    architecture, spec = read_spec(folder.backbone_config())
+    architecture, spec = read_spec(folder.backbone_config(), settings.model_impl)
     if settings.language_model_only:
         spec = spec.without_vision_encoder()
     spec = spec.with_files(files).with_pooling(folder, settings)

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.in_process import Engine
-from tests.support.parity import logprob_errors
+from tests.support.parity import chosen
 
 _NUM_LAYERS = 4
 # Each value replaces that of these keys, where a config has them. The windows and caps are small
@@ -43,7 +43,26 @@ _SHRUNK = {
 _VALUES = {key: value for keys, value in _SHRUNK.items() for key in keys.split()}
 _DERIVED = ("qk_head_dim", "per_layer_config", "transformers_version", "attention_types")
 # For these types the rules above make no model.
-_MENDS = {}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_CONVOLVED = {"layer_types": ["conv", "full_attention"] * 2}
+_MENDS = {
+    "bamba": _MAMBA,
+    "granitemoehybrid": _MAMBA,
+    "mamba2": {"num_heads": 8},
+    "lfm2": _CONVOLVED,
+    "lfm2_moe": _CONVOLVED,
+    "zaya": {"num_experts_per_tok": 1},
+    "dots1": {"n_shared_experts": 1},
+    "dory": {
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "num_hidden_layers": 4,
+    },
+    "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 2, "num_hidden_layers": 3},
+    "reformer": {"axial_pos_embds_dim": [32, 32]},
+    "xmod": {"default_language": "en_XX"},
+}
 
 
 def _shrunk(values):
@@ -111,10 +130,14 @@ def worst_error(model, engine):
     batch.append(batch[0][:40] + batch[1])
     answers.append(engine.generate(batch[-1], **options))
     assert answers[-1].usage.num_cached_tokens, "no prefix was reused"
-    with torch.no_grad():
-        return max(
-            float(logprob_errors(model, *it).max()) for it in zip(batch, answers, strict=True)
-        )
+    return max(error(model, *it) for it in zip(batch, answers, strict=True))
+
+
+@torch.no_grad()
+def error(model, prompt, completion):
+    logits = model(torch.tensor([prompt + completion.token_ids[:-1]]), use_cache=False).logits
+    expected = chosen(logits[0, len(prompt) - 1 :].float().log_softmax(1), completion.token_ids)
+    return float((torch.tensor(completion.logprobs) - expected).abs().max())
 
 
 def start(folder, **settings):

@@ -37,7 +37,7 @@ _MAGNITUDE = 2.0
 
 
 class _Exchange(NamedTuple):
-    """What a matmul or a layer of experts was given, and what it gave, with a row for each token."""
+    """The inputs and the output of a matmul or a layer of experts, with a row for each token."""
 
     inputs: tuple[Tensor, ...]
     output: Tensor

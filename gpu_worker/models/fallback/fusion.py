@@ -37,7 +37,8 @@ from gpu_worker.models.fallback.operations import (
 from gpu_worker.models.fallback.probes import NUM_PROBES, agree, random_rows
 from gpu_worker.models.fallback.tracing import Trace
 from octavo_kernels.attention import rope_and_write_kv
-from octavo_kernels.elementwise import gated_gelu, gated_silu
+from octavo_kernels.elementwise import activate
+from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU
 
 # A narrower matmul, such as a gate with one output, is not worth quantising.
 _MIN_QUANTIZED_OUTPUTS = 16
@@ -58,7 +59,7 @@ class Fuser:
         self._sources: dict[Node, list[Node]] = {}
 
     def fuse(self) -> Node:
-        """Rewrite the graph, and return the node that gives the head's input for the step's rows."""
+        """Rewrite the graph, and return the node that gives the head's input for the rows."""
         self._mark_sensitive()
         layers = self._all(Attention)
         if not layers:
@@ -222,11 +223,11 @@ class Fuser:
         y = random_rows(sum(widths))
         for order in (sources, sources[::-1])[: len(sources)] if sum(widths) > width else ():
             (expected,) = self._try(order, y.clone().split(widths, dim=1), [x])
-            for activate in (gated_silu, gated_gelu):
-                if agree(activate(y), expected) and (joined := _joined(order)):
+            for activation in (SWIGLU, GEGLU):
+                if agree(activate(y, activation), expected) and (joined := _joined(order)):
                     sections = (width, width) if len(order) == 1 else ()
                     gate_up = replace(joined, split="outputs", sections=sections)
-                    node.become(Mlp(gate_up, down, activate is gated_gelu), *order[0].args)
+                    node.become(Mlp(gate_up, down, activation), *order[0].args)
                     return
         if set(widths) == {width} and self._is_by_channel(sources, x):
             for it in sources:
@@ -274,7 +275,7 @@ class Fuser:
                 return Node(select, (node,), shape=node.shape, by_row=True)
             if node.is_activation and (node.shape or isinstance(node.target, Operation)):
                 raise UnsupportedError("its last layer does not keep a row for each token")
-            # This is a constant, a size or a group of tensors, so it is computed again for the rows.
+            # This is a constant, a size or a group of tensors, so the rows compute it again.
             args, kwargs = map_nodes((node.args, node.kwargs), narrowed)
             return replace(node, args=args, kwargs=kwargs) if node.inputs else node
 

@@ -117,7 +117,7 @@ class Program:
             if node in inputs:
                 continue
             if (target := node.target) is None:
-                raise UnsupportedError("a value depends on an input that is not known there")
+                raise UnsupportedError("it changes a tensor through a view of it")
             is_operation = isinstance(target, Operation)
             function = target.load(loader, node.by_row) if isinstance(target, Operation) else target
             args, kwargs = map_aggregate((node.args, node.kwargs), bind)

@@ -75,11 +75,11 @@ class Interceptor(TorchFunctionMode, ABC):
 
     @property
     def _place(self) -> str:
-        return self._names[self._running[-1]] or "its forward pass"
+        return self._names.get(self._running[-1]) or "its forward pass"
 
     def _idle_modules(self) -> tuple[str, ...]:
         """Name the largest parts of the module of which nothing has run."""
-        names = {self._names[it] for it in self._called}
+        names = {name for part, name in self._names.items() if part in self._called}
         busy = {name.rsplit(".", n)[0] for name in names for n in range(name.count(".") + 1)}
         return tuple(
             it for it in self._names.values() if it not in busy and it.rpartition(".")[0] in busy

@@ -23,7 +23,7 @@ from gpu_worker.layers.rope import Rope
 from gpu_worker.layers.routers import Choice
 from gpu_worker.loading.weights import Weights
 from gpu_worker.models.fallback.graph import TRACED_DTYPE, Node, Operation, Program
-from octavo_kernels.moe.epilogue import Activation
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.runtime.tensors import HeadNorm
 
 Function = Callable[..., Any]
@@ -72,8 +72,7 @@ class Loader:
             if form.kind == "rms":
                 self._loaded[form.name] = RmsNorm(*arguments, form.shift)
             else:
-                kind = LayerNorm if form.kind == "layer" else _UnbiasedLayerNorm
-                self._loaded[form.name] = kind(*arguments)
+                self._loaded[form.name] = LayerNorm(*arguments, has_bias=form.kind == "layer")
             if form.is_by_token:
                 self.norms.append(self._loaded[form.name])
         loaded: RmsNorm | LayerNorm = self._loaded[form.name]
@@ -93,12 +92,6 @@ class Loader:
             self.linears += experts.linears()
         loaded: Experts = self._loaded[form.name]
         return loaded
-
-
-class _UnbiasedLayerNorm(LayerNorm):
-    def __init__(self, weights: Weights, name: str, size: int, eps: float) -> None:
-        weight = weights.read(f"{name}.weight", size)
-        Norm.__init__(self, name, weight, torch.zeros_like(weight), eps)
 
 
 def _adapters(step: ForwardStep | None, by_row: bool) -> Adapt:
@@ -167,10 +160,10 @@ class Matmul(Operation[Loader]):
 class Mlp(Operation[Loader]):
     gate_up: Matmul
     down: Matmul
-    is_gelu: bool
+    activation: Activation
 
     def load(self, loader: Loader, by_row: bool) -> Function:
-        mlp = GatedMlp(loader.linear(self.gate_up), loader.linear(self.down), self.is_gelu)
+        mlp = GatedMlp(loader.linear(self.gate_up), loader.linear(self.down), self.activation)
         shape = (*self.down.lead, self.down.parts[0][1])
         return lambda step, x: mlp(loader.rows(x), step, by_row).view(shape)
 

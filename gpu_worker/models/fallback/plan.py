@@ -49,7 +49,7 @@ class Plan:
         return tuple(sorted(found, key=lambda it: it.layer))
 
     def load_body(self, loader: Loader) -> Body:
-        """Return a function from the step's embeddings, which it overwrites, to the head's input."""
+        """Return a function from the embeddings, which it overwrites, to the head's input."""
         trace = self.trace
         inputs = [trace.embeddings, trace.token_ids, trace.positions]
         program = loader.program([*inputs, trace.num_tokens, trace.num_rows], [self.output])

@@ -1,18 +1,18 @@
 """Finds out what a part of transformers' module computes, by trying it on random inputs."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gpu_worker.layers.experts import ExpertSizes
 from gpu_worker.models.fallback.graph import TRACED_DTYPE, UnsupportedError
 from gpu_worker.models.fallback.operations import MixExperts, Normalize
-from octavo_kernels.moe import activate
-from octavo_kernels.moe.epilogue import GEGLU, RELU2, SWIGLU, Activation
+from octavo_kernels.elementwise import activate
+from octavo_kernels.elementwise.activation_kinds import GEGLU, RELU2, SWIGLU, Activation
 
 # A probe has a token of each of these sizes, so that an epsilon or a clamp shows.
 _MAGNITUDES = (1.0, 1e-4, 1e-2, 0.3, 3.0, 30.0, 3e3)
@@ -44,10 +44,9 @@ def as_norm(name: str, module: nn.Module) -> Normalize | None:
     size = len(weight)
     x = random_rows(size).to(TRACED_DTYPE)
     try:
-        inspect.signature(module.forward).bind(x)
-    except TypeError:
+        y = module(x[None])
+    except Exception:  # It needs a gate or another layout, so it is none of our norms.
         return None
-    y = module(x[None])
     if not isinstance(y, Tensor) or {y.dtype, weight.dtype} != {TRACED_DTYPE}:
         return None
     if agree(F.layer_norm(x, [size], weight, bias, eps), y):
@@ -76,13 +75,25 @@ def as_experts(name: str, module: Any) -> MixExperts:
     return MixExperts(name, sizes, activation, module.has_bias, module.is_transposed)
 
 
+class _AllText(TorchFunctionMode):
+    """A mask may look up which image a token is of. Later tokens are text like the traced ones."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__getitem__ and args[0].ndim == 2 and len(args[0].unique()) == 1:
+            args = args[0], tuple(map(torch.zeros_like, args[1]))
+        return func(*args, **kwargs or {})
+
+
 def window_of(mask_function: Callable[..., Tensor], max_positions: int) -> int:
     """Return the sliding window that one of transformers' masks describes, or 0 for none."""
     zero = torch.zeros((), dtype=torch.int64)
 
     def seen_by(query: int) -> Tensor:
         keys = torch.arange(min(query + 2, max_positions))
-        return mask_function(zero, zero, torch.tensor(query), keys).expand(len(keys))
+        with _AllText():
+            return mask_function(zero, zero, torch.tensor(query), keys).expand(len(keys))
 
     last = max_positions - 1
     window = int(seen_by(last).sum())

@@ -26,6 +26,7 @@ _CLASS_NAMES = (
 # These keys of config.json choose transformers' kernels and loaders, which are not used.
 _UNUSED_KEYS = re.compile(r"_?(attn|experts)_implementation|(quantization|compression)_config")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
+_DEFAULT_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def build_skeleton(config: Config, class_name: str) -> Skeleton:
     """Only classes of the installed transformers are built, so none of a model's own code runs."""
     kind: type[PreTrainedModel] = getattr(transformers, class_name)
     config_class = configuration_auto.CONFIG_MAPPING[config.values["model_type"]]
-    own = config_class.from_dict(_without_unused_keys(copy.deepcopy(dict(config.values))))
+    values = _without_unused_keys(copy.deepcopy(dict(config.values)))
+    own = config_class.from_dict(config_class._decode_special_floats(values))
     if kind.config_class is own.sub_configs.get("text_config"):
         own = own.get_text_config()
     with torch.device("meta"):
@@ -54,7 +56,7 @@ def build_skeleton(config: Config, class_name: str) -> Skeleton:
             own, dtype=TRACED_DTYPE, attn_implementation="eager", experts_implementation="eager"
         )
     stand_ins, defaults = _fill(module.eval())
-    max_positions = _context(own.get_text_config(decoder=True), config)
+    max_positions = _context(own.get_text_config(decoder=True))
     for part in module.modules():
         _hold_frequencies(part)
     return Skeleton(module, max_positions, stand_ins, defaults)
@@ -103,10 +105,10 @@ def _stand_in(shape: torch.Size, dtype: torch.dtype, generator: torch.Generator)
     return nn.Parameter(values.as_strided(shape, [1] * len(shape)), requires_grad=False)
 
 
-def _context(text: PreTrainedConfig, config: Config) -> int:
+def _context(text: PreTrainedConfig) -> int:
     """Return the longest context in which a token's keys do not depend on the tokens after it."""
     declared = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
-    limit = config.with_values({_CONTEXT_KEYS[0]: declared}).get(_CONTEXT_KEYS[0], int)
+    limit = declared if isinstance(declared, int) and declared > 0 else _DEFAULT_CONTEXT
     ropes = getattr(text, "rope_parameters", None) or {}
     limits = []
     for rope in [it for it in ropes.values() if isinstance(it, dict)] or [ropes]:

@@ -198,7 +198,7 @@ class _Tracer(Interceptor):
         version = first._version if isinstance(first, Tensor) else None
         result = function(*args, **kwargs)
         if isinstance(first, Tensor) and first._version != version:
-            self._add(first, partial(_on_a_copy, function), *args, **kwargs)
+            self._write(first, function, args, kwargs)
             recorded = first
         elif name in _HOST_READS:
             self._guard(Node(function, self._as_nodes(args), dict(self._as_nodes(kwargs))), result)
@@ -214,6 +214,20 @@ class _Tracer(Interceptor):
         if isinstance(recorded, Tensor):
             self._find_positions(recorded)
         return result
+
+    def _write(
+        self, changed: Tensor, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        """Record an in-place call as one that makes a new value, also of a tensor that it views."""
+        view, base = self._node(changed), changed._base
+        self._add(changed, partial(_on_a_copy, function), *args, **kwargs)
+        if base is None:
+            return
+        if view.target is Tensor.__getitem__ and view.args[0] is self._node(base):
+            write = partial(_on_a_copy, Tensor.__setitem__)
+            self._add(base, write, base, view.args[1], changed)
+        else:
+            self._values[id(base)] = base, Node(None)  # No program can use this.
 
     def _check_call(self, name: str, args: Any, node: Node) -> None:
         index = args[1] if name in ("__getitem__", "__setitem__") else ()
@@ -244,7 +258,7 @@ class _Tracer(Interceptor):
             if result.dtype != torch.bool
             else None
         )
-        if offsets is not None and not (offsets - int(offsets[0])).any():
+        if offsets is not None and torch.equal(offsets, offsets[:1].round().expand_as(offsets)):
             node.become(
                 _like, self._positions, self._lead(result, 0), result.dtype, int(offsets[0])
             )

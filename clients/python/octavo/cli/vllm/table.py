@@ -233,6 +233,7 @@ RULES: dict[str, Rule] = {
     "max-logprobs": Rule(_max_logprobs, f"a request may ask for {MAX_TOP_LOGPROBS} without a flag"),
     # The model.
     "revision": _sets("revision"),
+    "model-impl": _sets("model_impl", lambda name: "native" if name == "vllm" else name),
     "dtype": _sets("dtype", lambda name: _DTYPES.get(name, name)),
     "max-model-len": _sets("max_model_len", lambda size: None if size in ("-1", "auto") else size),
     "quantization": Rule(_quantization, "use --quantization"),
@@ -292,9 +293,7 @@ RULES: dict[str, Rule] = {
     ),
     **_passed_over("trust-remote-code code-revision", "no model's own code is ever run"),
     **_passed_over("seed", "each request draws its own seed unless it sends one"),
-    **_passed_over(
-        "chat-template-content-format config-format model-impl", "the model's files decide that"
-    ),
+    **_passed_over("chat-template-content-format config-format", "the model's files decide that"),
     **_passed_over("allowed-local-media-path", "requests can never name a file on the server"),
     **_passed_over("kv-cache-memory-bytes", "--kv-blocks or --kv-memory-fraction sizes the cache"),
     **_passed_over("swap-space kv-offloading-backend", "--kv-host-bytes sizes the host's KV cache"),
