@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpu_worker.loading.weights import ALL
 from octavo_kernels.moe.tiles import SortedRouting
+from octavo_kernels.runtime.tensors import NormChanges
 
 
 class Cut(NamedTuple):
@@ -53,8 +54,8 @@ class Adapters(Protocol):
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         """Given a layer's input and its base output, changes the output in place."""
 
-    def norm_changes(self, norm: Adaptable) -> tuple[Tensor, Tensor] | None:
-        """Returns each row's change of a norm's weight and of its bias, if any row has one."""
+    def norm_changes(self, norm: Adaptable) -> NormChanges | None:
+        """Returns None for a norm that no adapter may replace."""
 
     def routed(self, routing: SortedRouting) -> "Adapters":
         """Returns these adapters for a MoE layer, which has a row for each token and expert."""

@@ -1,8 +1,5 @@
 """LayerNorm and RMSNorm, whose weights an adapter may replace."""
 
-from abc import abstractmethod
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +9,7 @@ from gpu_worker.loading.weights import Weights
 from octavo_kernels.elementwise import add_layer_norm, add_rms_norm
 from octavo_kernels.gemm import quantize_norm
 from octavo_kernels.gemm.quantized_weight import Tokens
+from octavo_kernels.lora import add_adapted_norm
 
 
 class Norm(Adaptable):
@@ -25,16 +23,6 @@ class Norm(Adaptable):
     def matrix(self) -> Tensor:
         return self.weight.diag()
 
-    @abstractmethod
-    def _standardize(self, x: Tensor) -> Tensor:
-        """Normalises x, without the weight and the bias."""
-
-    def _adapted(self, x: Tensor, y: Tensor, adapt: Adapt) -> Tensor:
-        if adapt and (changes := adapt.norm_changes(self)):
-            weights, biases = changes
-            y += torch.addcmul(biases, self._standardize(x), weights)
-        return y
-
 
 class LayerNorm(Norm):
     def __init__(
@@ -45,15 +33,14 @@ class LayerNorm(Norm):
         super().__init__(name, weight, bias, eps)
 
     def __call__(self, x: Tensor, adapt: Adapt = None) -> Tensor:
-        y = F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
-        return self._adapted(x, y, adapt)
+        if adapt and (changes := adapt.norm_changes(self)):
+            assert self.bias is not None, "the adapted kernel would take this for an RMSNorm"
+            return add_adapted_norm(x, None, self.weight, self.bias, self._eps, changes)[0]
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
         return add_layer_norm(x, residual, self.weight, self.bias, self._eps)
-
-    def _standardize(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, eps=self._eps)
 
 
 class RmsNorm(Norm):
@@ -67,8 +54,9 @@ class RmsNorm(Norm):
 
     def add(self, x: Tensor, residual: Tensor | None, adapt: Adapt) -> tuple[Tensor, Tensor]:
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
-        y, total = add_rms_norm(x, residual, self.weight, self._eps)
-        return self._adapted(total, y, adapt), total
+        if adapt and (changes := adapt.norm_changes(self)):
+            return add_adapted_norm(x, residual, self.weight, None, self._eps, changes)
+        return add_rms_norm(x, residual, self.weight, self._eps)
 
     def add_for(
         self, layer: Linear, x: Tensor, residual: Tensor | None, adapt: Adapt
@@ -77,6 +65,3 @@ class RmsNorm(Norm):
         if weight := layer.rounds_for(len(x), adapt):
             return quantize_norm(x, residual, self.weight, self._eps, weight)
         return self.add(x, residual, adapt)
-
-    def _standardize(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, eps=self._eps)

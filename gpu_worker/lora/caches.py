@@ -49,8 +49,8 @@ class AdapterCaches:
         """`modules` lists the modules of every pipeline stage, at their whole sizes."""
         pool, targets, limits = step.pool, step.targets, step.limits
         self._pool = pool
-        self._saved_norms = step.saved_norms
         self._saved_classifiers = step.saved_classifiers
+        self._step = step
         self._targets = targets
         self._settings = settings
         self._world = world
@@ -201,8 +201,8 @@ class AdapterCaches:
         table = staged(np.array(device_pages, np.int32), device)
         pool.page_tables[slot, : len(table)].copy_(table, non_blocking=True)
         pool.directory[slot].copy_(staged(adapter.directory, device), non_blocking=True)
-        self._saved_norms.fill_slot(slot, device_pages, adapter.directory)
         self._saved_classifiers.fill_slot(slot, device_pages, adapter.classifier)
+        self._step.note_slot(slot, adapter.directory)
 
 
 def _check_pages(name: str, pages: list[int], count: int, limit: int) -> None:

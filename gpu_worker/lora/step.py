@@ -13,14 +13,15 @@ from gpu_worker.batch.shapes import StepShape
 from gpu_worker.device.memory import empty_in
 from gpu_worker.device.transfer import staged
 from gpu_worker.layers.adaptable import Adapt, Adaptable
+from gpu_worker.layers.norm import Norm
 from gpu_worker.lora.saved_classifiers import SavedClassifiers
-from gpu_worker.lora.saved_norms import BoundNorms, SavedNorms
 from gpu_worker.lora.targets import Targets
+from octavo_api.adapter_pages import NO_GAIN
 from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
 from octavo_kernels.moe import route_lora
 from octavo_kernels.moe.tiles import SortedRouting
-from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool, NormChanges
 
 
 class _TileBuffer:
@@ -36,9 +37,14 @@ class _TileBuffer:
         self.batch = LoraBatch(pool, self._words[:1], tiles, self._words[self._members_start :])
         # Only the device knows a token's experts, so it makes their tiles from each row's slot.
         self.adapter_slots = self._words.new_full((max_members if has_experts else 0,), PADDING)
-        self.norms: BoundNorms | None = None
+        # These are the slots of the rows whose adapters replace norms. Most steps have none.
+        self.norm_slots = self._words.new_full((max_members,), PADDING)
+        self._has_norm_slots = False
 
-    def write(self, adapter_slots: NDArray[np.int32], num_padded: int) -> None:
+    def write(
+        self, adapter_slots: NDArray[np.int32], num_padded: int, has_norms: NDArray[np.bool_]
+    ) -> None:
+        """`has_norms` says of each slot whether its adapter replaces norms."""
         tiles, members = plan_lora_tiles(adapter_slots, num_padded)
         words = np.zeros(self._members_start + len(members), np.int32)
         words[0] = len(tiles)
@@ -46,35 +52,38 @@ class _TileBuffer:
         words[self._members_start :] = members
         self._words[: len(words)].copy_(staged(words, self._words.device), non_blocking=True)
         if len(self.adapter_slots):
-            words = np.full(num_padded, PADDING, np.int32)
-            words[: len(adapter_slots)] = adapter_slots
-            padded = staged(words, self._words.device)
-            self.adapter_slots[:num_padded].copy_(padded, non_blocking=True)
+            _write_padded(self.adapter_slots[:num_padded], adapter_slots)
+        with_norms, is_stale = has_norms[adapter_slots], self._has_norm_slots
+        self._has_norm_slots = bool(with_norms.any())
+        if self._has_norm_slots or is_stale:
+            _write_padded(self.norm_slots, np.where(with_norms, adapter_slots, PADDING))
+
+
+def _write_padded(out: Tensor, values: NDArray[np.int32]) -> None:
+    words = np.full(len(out), PADDING, np.int32)
+    words[: len(values)] = values
+    out.copy_(staged(words, out.device), non_blocking=True)
 
 
 class _BoundAdapters:
     def __init__(
-        self,
-        layers: Mapping[Adaptable, LoraLayer],
-        batch: LoraBatch,
-        adapter_slots: Tensor,
-        norms: BoundNorms | None = None,
+        self, layers: Mapping[Adaptable, LoraLayer], batch: LoraBatch, buffer: _TileBuffer
     ) -> None:
-        self._norms = norms
         self._layers = layers
         self._pool = batch.pool
-        self._adapter_slots = adapter_slots
+        self._buffer = buffer
         self._add = bind_lora(batch)
 
     def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
         self._add(self._layers[layer], x, y)
 
-    def norm_changes(self, norm: Adaptable) -> tuple[Tensor, Tensor] | None:
-        return self._norms.changes(norm) if self._norms else None
+    def norm_changes(self, norm: Adaptable) -> NormChanges | None:
+        layer = self._layers.get(norm)
+        return layer and NormChanges(self._pool, layer.first_module, self._buffer.norm_slots)
 
     def routed(self, routing: SortedRouting) -> "_BoundAdapters":
-        batch = route_lora(self._pool, self._adapter_slots, routing)
-        return _BoundAdapters(self._layers, batch, self._adapter_slots)
+        batch = route_lora(self._pool, self._buffer.adapter_slots, routing)
+        return _BoundAdapters(self._layers, batch, self._buffer)
 
 
 class LoraStep:
@@ -101,8 +110,10 @@ class LoraStep:
             torch.empty(slots, table_width, dtype=torch.int32, device=device),
             torch.zeros(slots, len(targets.modules), 4, dtype=torch.int32, device=device),
         )
-        self.saved_norms = SavedNorms(targets, self.pool.pages, slots)
         self.saved_classifiers = SavedClassifiers(self.pool.pages)
+        self._is_norm = np.array([isinstance(it.layer, Norm) for it in targets.modules], np.bool_)
+        # The last entry is for the slot NO_ADAPTER, which is -1.
+        self._has_norms = np.zeros(slots + 1, np.bool_)
         self.has_experts = any(target.layer.num_experts for target in targets.modules)
         self._by_token, self._by_row = (
             _TileBuffer(self.pool, max_members, max_rows, self.has_experts)
@@ -119,6 +130,10 @@ class LoraStep:
                 layer, LoraLayer(index, layer.num_inputs, widths, max_rank, layer.bias)
             )
 
+    def note_slot(self, slot: int, directory: NDArray[np.int32]) -> None:
+        """Record what steps need to know of the adapter that has been loaded into a slot."""
+        self._has_norms[slot] = (directory[self._is_norm, 3] != NO_GAIN).any()
+
     def write(self, shape: StepShape, rows: HostRows) -> None:
         """Upload the step's tiles. Scored tokens follow the rows, and such a step is not padded."""
         by_token = rows.adapter_slots.repeat(rows.query_lens)
@@ -128,13 +143,12 @@ class LoraStep:
             by_token[np.arange(len(by_token)) < starts] = NO_ADAPTER
         scored = (by_token[it.first_token :][: len(it.prompt_part)] for it in rows.scored)
         by_row = np.concatenate((rows.adapter_slots, *scored))
-        self._by_token.write(by_token, shape.tokens)
-        self._by_row.write(by_row, shape.rows + len(by_row) - len(rows.slots))
-        self._by_token.norms, self._by_row.norms = map(self.saved_norms.bind, (by_token, by_row))
+        self._by_token.write(by_token, shape.tokens, self._has_norms)
+        self._by_row.write(by_row, shape.rows + len(by_row) - len(rows.slots), self._has_norms)
 
     def bind(self) -> tuple[Adapt, Adapt]:
         """Return the adapters for matrices of the step's tokens, and for matrices of its rows."""
         return self._bind(self._by_token), self._bind(self._by_row)
 
     def _bind(self, buffer: _TileBuffer) -> Adapt:
-        return _BoundAdapters(self._layers, buffer.batch, buffer.adapter_slots, buffer.norms)
+        return _BoundAdapters(self._layers, buffer.batch, buffer)

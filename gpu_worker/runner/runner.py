@@ -238,11 +238,8 @@ class Runner:
     ) -> tuple[StepShape, StepShape | None]:
         """Plan and upload the rows. Return their own shape, and that of any graph that they fit."""
         exact, plan = self._inputs.plan(rows)
-        has_norms = (
-            exact.has_adapters and self.lora and self.lora.saved_norms.are_used(rows.adapter_slots)
-        )
         padded = None
-        if self._graphs and not has_norms and all(it in self._graph_edits for it in edits):
+        if self._graphs and all(it in self._graph_edits for it in edits):
             padded = self._graphs.fit(exact._replace(has_edits=bool(edits)))
         self._inputs.write(padded or exact, rows, plan)
         if self.lora and exact.has_adapters:
