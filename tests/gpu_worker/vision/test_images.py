@@ -116,8 +116,9 @@ def test_only_the_same_image_shares_kv(saved, passes):
 
 def test_a_request_that_starts_again_keeps_its_images(saved):
     """A request starts again when the peer that was running it is lost."""
-    model, request = start(saved[1])._model, build_request(CHATS[3], {}, "")
-    ids, _, media = read_prompts(request, model)
+    engine, request = start(saved[1]), build_request(CHATS[3], {}, "")
+    model = engine._model
+    ids, _, media, _ = read_prompts(request, model, engine._limits)
     original = make_engine_request(request, ids, len(ids) + 1, None, model, True, 0, (), media)
     dispatcher = Dispatcher(SimpleNamespace(model=model), SchedulerSettings(), "cache-aware", None)
     again = dispatcher._renew(original, request)

@@ -119,8 +119,10 @@ def _report_launch(address: str, seconds: float) -> None:
         info = client.model_info()
         length = min(_PROBE_TOKENS, info.max_model_len // 2)
         options: Options = {"max_tokens": min(length, 8), "ignore_eos": True}
-        if ModelKind.of(info) is ModelKind.EMBEDDINGS:
+        if (kind := ModelKind.of(info)) is ModelKind.EMBEDDINGS:
             options = {"embedding": True}
+        elif kind is ModelKind.SCORES:
+            options = {"scores": True}
         for token_id in range(_NUM_PROBES):
             started = time.perf_counter()
             client.generate([token_id] * length, **options)
