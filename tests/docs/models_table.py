@@ -19,6 +19,11 @@ PUBLISHED = {
     "t5": ("google-t5/t5-small", "integration/models/test_t5.py"),
     "whisper": ("openai/whisper-tiny", "octavo/gateway/test_speech.py"),
     "bert": ("sentence-transformers/all-MiniLM-L6-v2", "gpu_worker/models/test_encoder_only.py"),
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "gpu_worker/models/test_pooling.py",
+    ),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "gpu_worker/models/test_pooling.py"),
 }
 _COLUMNS = {
     "TP": Feature.TENSOR_PARALLELISM,

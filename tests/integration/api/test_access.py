@@ -54,6 +54,9 @@ EXECUTOR = executor_pb2.DESCRIPTOR.services_by_name["Executor"]
 WORKER = worker_pb2.DESCRIPTOR.services_by_name["Worker"]
 FOR_TENANTS = {"Generate", "GenerateStream", "Multiplex", "Cancel", "Tokenize", "GetVocabulary"}
 FOR_TENANTS |= {
+    "Classify",
+    "Score",
+    "Rerank",
     "Detokenize",
     "GetModelInfo",
     "UnpinBlocks",

@@ -356,8 +356,8 @@ RULES: dict[str, Rule] = {
     **_refused("tokenizer-mode", "the model's own is used", "auto", "hf", "slow", "mistral"),
     **_refused(
         "runner task convert",
-        "the model's architecture decides its task",
-        *("auto", "none", "generate", "transcription", "pooling", "embed"),
+        "the model's folder decides its task; see --pooling and --label-tokens",
+        *("auto", "none", "generate", "transcription", "pooling", "embed", "classify", "score"),
     ),
     **_refused("mm-processor-kwargs", "the model's preprocessor_config.json decides that"),
     **_refused("quantization-config", "--quantization has the modes that Octavo offers"),
