@@ -175,14 +175,16 @@ def test_a_wide_dynamic_tree_extends_no_more_nodes_than_a_tree_has(drafters):
 
 def test_eagle_reads_no_block_that_has_left_the_window(drafters):
     """Such a block may be another tenant's by then."""
-    window, sizes = 4, {"tokens_per_block": 1, "block_reuse": False, "eagle_choices": "[[0],[1]]"}
-    engine = lockstep(drafters, "eagle", max_attention_window=str(window), **sizes)
+    window, sizes = 4, {"tokens_per_block": 1, "eagle_choices": "[[0],[1]]"}
+    clean, engine = (
+        lockstep(drafters, "eagle", max_attention_window=str(window), **sizes) for _ in range(2)
+    )
     tables, pool = engine.runner._tables.sequences, engine.runner.groups[0].pool
 
     def spoil(sequence):
         pool[tables.block_ids[0, sequence.slot, tables.num_computed[sequence.slot] - window]] = 1e3
 
-    assert trees_of(engine, PROMPTS[0], 16) == trees_of(engine, PROMPTS[0], 16, spoil)
+    assert trees_of(clean, PROMPTS[0], 16) == trees_of(engine, PROMPTS[0], 16, spoil)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(drafters, monkeypatch):
