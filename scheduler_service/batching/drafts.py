@@ -19,8 +19,8 @@ from scheduler_service.batching.suffixes import SuffixDrafter, SuffixMatch, draf
 
 # A guess is not priced unless its first draft has this chance.
 _LEAST_CHANCE = 0.12
-# Suffix drafts must promise this ratio to the rate without them, since the promise may be wrong.
-_LEAST_SPEED_UP = 1.03
+# Only this share of what a guess promises is counted, since the best of many estimates runs high.
+_TRUST = 0.75
 # To take a sequence from the worker's drafter, a guess must promise at least this many tokens.
 _CONFIDENT_GAIN = 1.0
 # Decodes that take this long hide the launches of a step that is too large for a CUDA graph.
@@ -170,7 +170,10 @@ class DraftPolicy:
         width, sequences = self._limits.max_suffix_drafts, list(matches)
         chances = draft_chances(matches, width)
         least, most, contexts = np.array(
-            [(demanded.get(s, 0), s.max_drafts, s.num_computed) for s in sequences]
+            [
+                (demanded.get(s, 0), min(s.max_drafts, len(match.guess)), s.num_computed)
+                for s, match in matches.items()
+            ]
         ).T
         depths = np.arange(width)
         rows, columns = ((depths >= least[:, None]) & (depths < most[:, None])).nonzero()
@@ -183,10 +186,8 @@ class DraftPolicy:
         num_decodes, num_kv_tokens = _decode_load(step)
         num_drafts = num_demanded + np.arange(len(gains))
         load = StepLoad(num_decodes, num_kv_tokens, num_drafts, draft_contexts)
-        rates = (num_decodes + gains) / self._times.predict(load)
-        if rates[best := rates.argmax()] < _LEAST_SPEED_UP * rates[0]:
-            return {}
-        counts = least + np.bincount(rows[:best], minlength=len(sequences))
+        rates = (num_decodes + _TRUST * gains) / self._times.predict(load)
+        counts = least + np.bincount(rows[: rates.argmax()], minlength=len(sequences))
         return {s: count for s, count in zip(sequences, counts.tolist(), strict=True) if count}
 
     def _drafter_wishes(self, step: StepPlan, able: list[Sequence]) -> list[tuple[Sequence, int]]:

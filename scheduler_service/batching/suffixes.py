@@ -167,9 +167,10 @@ class SuffixMatch:
                 continuations = past + continuations * (past_length == length)
                 length = past_length
         self.start = len(token_ids)
-        if continuations:
-            self.guess, self.length = _commonest(continuations), max(length, self.length)
-        else:
+        # A guess that still holds may have a longer match than a search looks for.
+        self.length = max(length, self.length if self.guess else 0)
+        self.guess = _commonest(continuations) if continuations else array("i")
+        if not self.guess:
             self._break()
 
     def _growth(self, num_tokens: float) -> tuple[float, float]:

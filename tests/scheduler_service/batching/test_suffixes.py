@@ -53,10 +53,11 @@ def noise(count, seed=0):
         ([1, 2, 3], [], ([], 0)),
         ([2, 9, 1, 2], [1, 2, 6, 7, -1, 8], ([6, 7], 2)),
         ([1, 9, 8, 1], [1, 6, 7, 5, -1, 1, 6, 7, 5, -1], ([6, 7, 5], 1)),
+        ([1, 2], [1, 2, -1], ([], 0)),
         ([1, 2], [1, -1, 2, 6, -1], ([6], 1)),
         ([*range(20, 60), 7, *[59, 8] * 5000, *range(20, 60)], [], ([7, 59, 8], 32)),
     ],
-    ids=["longest", "commonest", "loop", "none", "earlier", "counted", "two outputs", "common"],
+    ids=["longest", "commonest", "loop", "none", "earlier", "counted", "end", "apart", "common"],
 )
 def test_the_guess_is_the_commonest_continuation_of_the_longest_match(token_ids, history, expected):
     assert guessed(token_ids, history) == expected

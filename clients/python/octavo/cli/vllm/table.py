@@ -137,6 +137,8 @@ def _speculation(value: Any) -> Settings:
     if str(method).endswith("mtp"):
         # The default drafts with the checkpoint's own layer, and still starts if there is none.
         raise PassedOverError("Octavo drafts with a checkpoint's MTP layer by default")
+    if method == "suffix":
+        raise PassedOverError("Octavo drafts by suffix matching by default")
     if method not in _SPECULATION_METHODS:
         raise PassedOverError(f"Octavo has no {method} drafts, and drafts change only the speed")
     return {
