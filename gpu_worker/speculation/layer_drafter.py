@@ -150,7 +150,7 @@ class LayerDrafter(Drafter):
             columns = np.array([[*first_keys], [*first_keys.values()]], np.int32)
             slots, keys = upload(columns, self._features.device)
             self._first_keys[slots] = keys
-            # The features before a cached prefix's end are not kept, and the slot has another's.
+            # A cached prefix comes with no features, and the slot still has another sequence's.
             self._by_slot.index_fill_(0, slots.long(), 0)
 
     def _follow_blocks(
@@ -162,14 +162,10 @@ class LayerDrafter(Drafter):
         """
         if not (appends.slots or appends.copies):
             return {}
-        is_onboarded, size = (
-            self._context.groups[0].is_onboarded,
-            self._context.limits.tokens_per_block,
-        )
-        slots, indices, blocks = map(
-            unpack_ints, (appends.slots, appends.indices, appends.block_ids)
-        )
-        num_cached = np.zeros(self._context.num_slots, np.int32)
+        context, columns = self._context, (appends.slots, appends.indices, appends.block_ids)
+        is_onboarded, size = context.groups[0].is_onboarded, context.limits.tokens_per_block
+        slots, indices, blocks = map(unpack_ints, columns)
+        num_cached = np.zeros(context.num_slots, np.int32)
         num_cached[[*starts]] = [*starts.values()]
         is_reused = indices * size < num_cached[slots]
         is_onboarded[blocks[~is_reused]] = False

@@ -109,8 +109,8 @@ def test_eagle3_drafts_what_its_layer_ranks_with_no_cache(base, tmp_path, layout
     assert_ranks(trees_of(engine, PROMPTS[3], 9), head.logits)
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "authors"])
-def test_drafts_change_no_answer_in_graphs_and_a_crowded_pool(engine_for, replayed, name):  # noqa: F811
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", "authors"])
+def test_drafts_change_no_answer_in_padded_steps(engine_for, replayed, name):  # noqa: F811
     engine = with_graphs(engine_for(name, **ALWAYS, kv_blocks=50, max_batch_tokens=64))
     requests = varied_requests()
     kept = ("greedy", "few tokens", "sampled", "bad words", "grammar")
