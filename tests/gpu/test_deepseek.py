@@ -63,7 +63,8 @@ def test_error_is_within_twice_transformers_own(tmp_path, capfd, model_type):
             prompts += batch
             # As another tenant, the crowd does not wait for the first prompt's next turn.
             tenant = "crowd" if batch is crowd else ""
-            completions += generate_all(address, batch, tenant=tenant, **parity.OPTIONS)
+            options = parity.OPTIONS | {"max_draft_tokens": 0 if batch is crowd else None}
+            completions += generate_all(address, batch, tenant=tenant, **options)
         assert worker_status(address).num_preemptions > 0
     assert completions[1].usage.num_cached_tokens == 600
     parity.assert_within_bound(models, model_type, prompts, completions)

@@ -136,7 +136,8 @@ def run_cases(address):
     yield "cached", related, [cached]
 
     crowd = [chat(f"{seed}?", png(600, 180, seed)) for seed in range(12)]
-    completions = generate_all(address, crowd, tenant="crowd", **OPTIONS | {"max_tokens": 300})
+    options = OPTIONS | {"max_tokens": 300, "max_draft_tokens": 0}
+    completions = generate_all(address, crowd, tenant="crowd", **options)
     assert worker_status(address).num_preemptions > 0
     yield "crowd", crowd[::3], completions[::3]
 

@@ -32,6 +32,8 @@ class Engine:
     def __init__(self, folder, has_tokenizer=False, **settings):
         """Takes the settings of a worker and of a scheduler."""
         settings = {"dtype": "float32", "adapters": False, "kv_blocks": 256} | settings
+        # Tests count these steps, and what is drafted by default depends on how long they take.
+        settings.setdefault("speculation", "off")
         # A replica sets its thread's CUDA stream.
         self._thread = ThreadPoolExecutor(1)
         self._replica = self._call(start_replica, str(folder), select(WorkerSettings, settings))

@@ -176,7 +176,7 @@ def test_a_quantised_checkpoints_layer_loads_or_gives_no_drafts(tmp_path, stored
             stored
         ]
         edit_tensors(tmp_path, lambda it: {k: v for k, v in it.items() if "mtp." not in k} | own)
-    answer = Engine(tmp_path, **ALWAYS).generate(PROMPTS[0][:2], **HOT)
+    answer = Engine(tmp_path, speculation="auto", **ALWAYS).generate(PROMPTS[0][:2], **HOT)
     assert (num_accepted(answer) > 2) == (stored in ("quantised", "plain"))
     if stored == "absent":
         with pytest.raises(StartupError, match=r"--speculation mtp: .*no tensor mtp"):

@@ -5,6 +5,7 @@ import pytest
 from octavo import Client, Completion
 from tests.support import parity
 from tests.support.checkpoints import tiny_model
+from tests.support.draft_layers import MTP_MODELS, Mtp
 from tests.support.drafters import PROMPTS, assert_same, num_accepted
 from tests.support.forked import forked_scheduler, forked_worker
 from tests.support.in_process import Engine
@@ -34,11 +35,26 @@ def test_an_earlier_answer_is_drafted_for_its_own_tenant_and_salt_only(plain_cli
 
 
 def test_the_server_chooses_to_draft_a_repeat(folder):
-    engine = Engine(folder)
+    engine = Engine(folder, speculation="auto")
     first, second = (engine.generate(PROMPTS[3], **LONG) for _ in range(2))
     assert_same(second, first)
     parity.assert_greedy_match(tiny_model(), PROMPTS[3], second)
     assert num_accepted(second) > 12
+
+
+def test_guesses_and_the_checkpoints_layer_share_steps_of_a_hybrid_model(tmp_path):
+    Mtp(MTP_MODELS["qwen3_5"](), tmp_path)
+    engine, steps = Engine(tmp_path, speculation="auto", adaptive_speculation=False), []
+    options = LONG | {"temperature": 4.0, "seed": 1, "max_tokens": 24}
+    plain = engine.generate_all([(it, options | {"max_draft_tokens": 0}) for it in PROMPTS[:2]])
+    engine.generate(PROMPTS[0], **options)
+    answers = engine.generate_all(
+        [(PROMPTS[0], options), (PROMPTS[1], options | {"tenant": "new"})], steps.append
+    )
+    for answer, expected in zip(answers, plain, strict=True):
+        assert_same(answer, expected)
+        assert num_accepted(answer)
+    assert any(0 < len(step.guesses) < len(step.drafts) for step in steps)
 
 
 def test_random_weights_turn_auto_off_but_not_a_named_method(folder):
