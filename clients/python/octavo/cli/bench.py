@@ -16,6 +16,7 @@ from octavo.bench.perplexity import measure_perplexity, print_perplexity
 from octavo.bench.plot import check_plot, draw
 from octavo.bench.replay import AGENTS
 from octavo.bench.report import Report, print_table
+from octavo.bench.rerank import measure_rerank, print_rerank
 from octavo.bench.selection import DRAFTING
 from octavo.bench.shapes import SHAPES
 from octavo.bench.speed_up import SpeedUp, measure_speed_ups, print_speed_ups
@@ -38,6 +39,7 @@ _PARTS = {
 # The benchmarks of speculative decoding and of perplexity take these options, and the settings.
 _DRAFTING_OPTIONS = {"model", "server", "runs", "output_tokens", "as_json", "config"}
 _PERPLEXITY_OPTIONS = {"model", "server", "text", "input_tokens", "requests", "as_json", "config"}
+_RERANK_OPTIONS = {"model", "requests", "runs", "as_json", "config"}
 _CONFLICTS = [
     *(("url", other) for other in ("server", "shape", "peer")),
     *(("model", other) for other in ("server", "shape")),
@@ -53,7 +55,7 @@ _Names = Annotated[
         help=f"Any of: {', '.join([*WORKLOADS, AGENTS])}. "
         "NAME@0.8 gives one of them a --load of its own. "
         f"Or, for speculation, any of: {', '.join(DRAFTING)}. "
-        f"Or, alone: {', '.join(_PARTS)} or perplexity.",
+        f"Or, alone: {', '.join(_PARTS)}, perplexity or rerank.",
     ),
 ]
 _Model = Annotated[
@@ -105,7 +107,8 @@ _Requests = Annotated[
         min=1,
         max=MAX_REQUESTS,
         help=f"Requests for --input-tokens (default: {selection.DEFAULT_REQUESTS}). "
-        "Other workloads are cut to this many. With perplexity, the most windows.",
+        "Other workloads are cut to this many. With perplexity, the most windows, "
+        "and with rerank, the passages.",
     ),
 ]
 _Prompts = Annotated[
@@ -190,6 +193,10 @@ def bench(
         _require_alone("perplexity", {*_PERPLEXITY_OPTIONS, *FIELDS}, context)
         result = measure_perplexity(model, server, text, input_tokens, requests, settings)
         print_perplexity(result, as_json)
+        return
+    if "rerank" in names:
+        _require_alone("rerank", {*_RERANK_OPTIONS, *FIELDS}, context)
+        print_rerank(measure_rerank(model, requests, runs, settings), as_json)
         return
     if text:
         raise BenchError("--text is for `octavo bench perplexity`")
