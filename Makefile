@@ -13,7 +13,7 @@ generate = $(PROTOC) --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 .PHONY: serve test test-quick redis clients helm lint protos check-protos check-install check-kernels
-.PHONY: check-client-install gpu-check models-table
+.PHONY: check-client-install gpu-check models-table models-survey
 
 serve: $(VENV)/.installed
 	$(BIN)/octavo serve '$(MODEL)' $(ARGS)
@@ -79,6 +79,10 @@ check-protos: $(VENV)/.installed-dev
 # Rewrites the table of architectures in docs/models.md.
 models-table: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.docs.models_table
+
+# Serves a tiny model of every type in transformers, and lists the result in docs/models.md.
+models-survey: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.docs.fallback_survey
 
 # Compiles every kernel for each kind of card. It needs no GPU.
 check-kernels: $(VENV)/.installed

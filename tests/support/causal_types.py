@@ -1,7 +1,7 @@
 """Makes a tiny random checkpoint of any causal type in transformers, and compares our answers."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
 from tests.support.in_process import Engine
 from tests.support.parity import chosen
@@ -39,6 +39,7 @@ _SHRUNK = {
     "mamba_d_state state_size index_head_dim": 16,
     "linear_num_key_heads linear_num_value_heads mamba_num_heads index_n_heads": 4,
     "n_groups": 2,
+    "out_hidden_size projection_dim adapter_in_dim": 64,
 }
 _VALUES = {key: value for keys, value in _SHRUNK.items() for key in keys.split()}
 _DERIVED = ("qk_head_dim", "per_layer_config", "transformers_version", "attention_types")
@@ -108,18 +109,21 @@ def sharpened(model):
 
 
 def tiny_causal_model(model_type, **overrides):
+    """A multimodal type gets its encoders too, as its published checkpoints have them."""
     torch.manual_seed(0)
     config = tiny_config(model_type, **overrides)
+    is_multimodal = type(config) in AutoModelForMultimodalLM._model_mapping
+    auto = AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config, **options).num_parameters()
-    assert size < 3e7, f"{model_type} still has {size} parameters"
-    return sharpened(AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options))
+        size = auto.from_config(config, **options).num_parameters()
+    assert size < 5e7, f"{model_type} still has {size} parameters"
+    return sharpened(auto.from_config(config, dtype=torch.float32, **options))
 
 
-def prompts(count=3):
+def prompts():
     generator = torch.Generator().manual_seed(1)
-    return [torch.randint(3, 150, [n], generator=generator).tolist() for n in (45, 5, 22)[:count]]
+    return [torch.randint(3, 150, [n], generator=generator).tolist() for n in (45, 5, 22)]
 
 
 def worst_error(model, engine):
@@ -135,7 +139,9 @@ def worst_error(model, engine):
 
 @torch.no_grad()
 def error(model, prompt, completion):
-    logits = model(torch.tensor([prompt + completion.token_ids[:-1]]), use_cache=False).logits
+    logits = model(
+        input_ids=torch.tensor([prompt + completion.token_ids[:-1]]), use_cache=False
+    ).logits
     expected = chosen(logits[0, len(prompt) - 1 :].float().log_softmax(1), completion.token_ids)
     return float((torch.tensor(completion.logprobs) - expected).abs().max())
 

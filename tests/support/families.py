@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import gpt_oss
+from tests.support.causal_types import tiny_causal_model
 from tests.support.recurrent import VOCAB_SIZE, recurrent_model
 from tests.support.vision import tiny_text_config, tiny_vision_model
 
@@ -124,6 +125,10 @@ def nemotron_h(**overrides):
     return model
 
 
+def traced(model_type, **overrides):
+    return tiny_causal_model(model_type, max_position_embeddings=512, **overrides)
+
+
 def with_images(name):
     return tiny_vision_model(name).model
 
@@ -184,6 +189,12 @@ FAMILIES = {
     "qwen3_vl": Family(partial(with_images, "qwen3_vl"), adapter=_LANGUAGE_MODEL),
     "qwen3_vl_moe": Family(partial(with_images, "qwen3_vl_moe"), adapter=_LANGUAGE_MODEL),
     "gpt_oss": Family(gpt_oss.tiny_gpt_oss, gpt_oss.save_mxfp4, gpt_oss.ADAPTER),
+    # These two have no file of ours.
+    "glm4_moe": Family(
+        partial(traced, "glm4_moe", use_qk_norm=True, attention_bias=True),
+        adapter=_adapter(_ATTENTION, "experts.gate_up_proj experts.down_proj"),
+    ),
+    "phi3": Family(partial(traced, "phi3", sliding_window=None)),
     "mamba": Family(
         partial(recurrent_model, "mamba"), adapter=_adapter("in_proj x_proj"), has_drafts=False
     ),

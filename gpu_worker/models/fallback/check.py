@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpu_worker.distributed.shard import WHOLE
 from gpu_worker.layers.attention import ForwardStep, LayerCache
@@ -23,7 +23,7 @@ from gpu_worker.models.fallback.interception import Interceptor, LinearCall
 from gpu_worker.models.fallback.operations import Attention, Loader, MixExperts, RunExperts
 from gpu_worker.models.fallback.plan import Plan
 from gpu_worker.models.fallback.probes import agree
-from gpu_worker.models.fallback.skeleton import Skeleton
+from gpu_worker.models.fallback.skeleton import Skeleton, in_float32
 from gpu_worker.models.fallback.tracing import Trace
 from octavo_kernels.attention import bind_attention
 from octavo_kernels.runtime.tensors import AttentionBatch, AttentionTiles, StepInputs, StepRows
@@ -49,7 +49,12 @@ class _Recorder(Interceptor):
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(skeleton, _NUM_TOKENS)
         self.exchanges: dict[str, list[_Exchange]] = defaultdict(list)
+        self.hidden_states = torch.zeros(0)  # what the model would give without its head
         self._generator = torch.Generator().manual_seed(0)
+
+    def _leave(self, part: nn.Module, args: object, result: object) -> None:
+        super()._leave(part, args, result)
+        self.hidden_states = getattr(result, "last_hidden_state", self.hidden_states)
 
     def _answer(self, name: str, width: int, *inputs: Tensor) -> Tensor:
         output = _MAGNITUDE * torch.randn(_NUM_TOKENS, width, generator=self._generator)
@@ -119,7 +124,7 @@ class _StandInWeights(Weights):
         return Header("F32", tuple(self._tensors[name].shape))
 
     def read(self, name: str, *shape: int, index: tuple[slice, ...] = ()) -> Tensor:
-        return self._tensors[name].detach()[index].float()
+        return in_float32(self._tensors[name])[index]
 
     def read_matrix(self, source: MatrixSource) -> Matrix:
         names, width = zip(*((it.module, it.num_outputs) for it in source.parts), strict=True)
@@ -139,8 +144,11 @@ class StandInLoader(Loader):
         )
 
 
-def check(skeleton: Skeleton, trace: Trace, plan: Plan) -> None:
-    """Raise UnsupportedError unless the plan computes what the module does."""
+def check(skeleton: Skeleton, trace: Trace, plan: Plan) -> bool:
+    """Raise UnsupportedError unless the plan computes what the module does.
+
+    Return whether the head's input is the hidden states of the model without its head.
+    """
     loader, recorder = StandInLoader(skeleton), _Recorder(skeleton)
     _check_positions(skeleton.max_positions, trace, plan, loader)
     table = skeleton.module.get_input_embeddings().weight
@@ -158,6 +166,7 @@ def check(skeleton: Skeleton, trace: Trace, plan: Plan) -> None:
         embeddings = (table[own_ids] * trace.embedding_scale).float()
         hidden = body(embeddings, _step(plan.layers, blocks, own_ids.int(), positions.int()))
         _require_same(tail(script.answer(plan.head_name, hidden)), logits[positions], "its output")
+    return agree(recorder.exchanges[plan.head_name][0].inputs[0], recorder.hidden_states)
 
 
 def _check_positions(max_positions: int, trace: Trace, plan: Plan, loader: Loader) -> None:

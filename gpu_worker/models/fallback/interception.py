@@ -54,12 +54,12 @@ class Interceptor(TorchFunctionMode, ABC):
     def run(self, token_ids: Tensor) -> Tensor:
         """Return the logits, [1, tokens, vocabulary]."""
         module = self._skeleton.module
-        ExpertsInterface.register(IMPLEMENTATION, partial(self._while_paused, self._experts))
         for part in module.modules():
             if isinstance(config := getattr(part, "config", None), PreTrainedConfig):
                 config._attn_implementation_internal = self.attention_implementation
                 config._experts_implementation_internal = IMPLEMENTATION
         with ExitStack() as stack:
+            self._register(stack, ExpertsInterface, self._experts)
             for part in module.modules():
                 stack.enter_context(part.register_forward_pre_hook(self._enter))
                 stack.enter_context(part.register_forward_hook(self._leave))
@@ -72,6 +72,11 @@ class Interceptor(TorchFunctionMode, ABC):
             except UnsupportedError as error:
                 raise UnsupportedError(f"{self._place} {error}") from None
         return logits
+
+    def _register(self, stack: ExitStack, interface: Any, function: Callable[..., Any]) -> None:
+        """Put a function in one of transformers' interfaces, whose own calls are not caught."""
+        interface.register(IMPLEMENTATION, partial(self._while_paused, function))
+        stack.callback(interface.register, IMPLEMENTATION, None)
 
     @property
     def _place(self) -> str:
@@ -125,7 +130,8 @@ class Interceptor(TorchFunctionMode, ABC):
             bias, x, used = args
         elif function is Tensor.matmul and isinstance(part, nn.Linear):
             # Falcon multiplies by a transposed view, and adds its bias afterwards.
-            x, used, bias = args[0], weight, None
+            is_view = args[1] is not weight and args[1].data_ptr() == weight.data_ptr()
+            x, used, bias = args[0], weight if is_view else args[1], None
         else:
             return None
         is_own = used is weight and (bias is None or bias is getattr(part, "bias", None))

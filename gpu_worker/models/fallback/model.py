@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from gpu_worker.layers.embedding import Embedding
 from gpu_worker.layers.linear import Linear
 from gpu_worker.layers.norm import Norm
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.pooling_plan import PoolingFolder
 from gpu_worker.loading.weights import HEAD, Weights
 from gpu_worker.models.base import CacheSpec, Model, ModelSpec
 from gpu_worker.models.fallback.check import StandInLoader, check
@@ -26,6 +28,7 @@ from gpu_worker.models.fallback.skeleton import Skeleton, build_skeleton
 from gpu_worker.models.fallback.tracing import trace
 from gpu_worker.models.features import Part
 from octavo_api.runtime.process import StartupError
+from octavo_api.settings.core import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class TracedSpec(ModelSpec):
 
     skeleton: Skeleton
     plan: Plan
+    can_pool: bool  # It is false if the model transforms its hidden states before the head.
 
     @property
     def layer_caches(self) -> tuple[CacheSpec, ...]:
@@ -51,6 +55,20 @@ class TracedSpec(ModelSpec):
             f"inputs of {it.parts[0][0]}": it.num_inputs for it in _row_parallel(self.plan)
         }
 
+    def with_pooling(self, folder: PoolingFolder, settings: WorkerSettings) -> Self:
+        if self.can_pool:
+            return super().with_pooling(folder, settings)
+        if folder.is_headless or settings.pooling != "auto" or settings.label_tokens:
+            raise StartupError(
+                f"{type(self.skeleton.module).__name__} can only generate: it transforms its "
+                "hidden states before its head, so they cannot be pooled"
+            )
+        return self
+
+    def from_other_files(self) -> bytes:
+        # Our own model, or another version's, may lay out the same keys differently.
+        return super().from_other_files() + f"transformers {transformers.__version__}".encode()
+
     def load(self, weights: Weights, shard: Shard = WHOLE) -> Model:
         return TracedModel(self, weights, shard)
 
@@ -64,10 +82,7 @@ def read_traced_spec(config: Config, architecture: str) -> TracedSpec:
             skeleton = build_skeleton(config, architecture)
             traced = trace(skeleton)
             plan = Plan.of(traced, StandInLoader(skeleton), skeleton.max_positions)
-            spec = _describe(skeleton, plan)
-            check(skeleton, traced, plan)
-    except StartupError:
-        raise
+            spec = _describe(skeleton, plan, check(skeleton, traced, plan))
     except Exception as error:  # transformers' configs and modules raise errors of every kind.
         reason = error if isinstance(error, UnsupportedError) else f"tracing it raised {error!r}"
         raise StartupError(
@@ -82,7 +97,7 @@ def _row_parallel(plan: Plan) -> list[Matmul]:
     return [it for it in forms if isinstance(it, Matmul) and it.split == "inputs"]
 
 
-def _describe(skeleton: Skeleton, plan: Plan) -> TracedSpec:
+def _describe(skeleton: Skeleton, plan: Plan, can_pool: bool) -> TracedSpec:
     layers, tensors = plan.layers, skeleton.stand_ins
     table, head = (tensors[f"{it}.weight"] for it in (plan.trace.embedding_name, plan.head_name))
     if len({it.num_heads for it in layers}) > 1:
@@ -102,6 +117,7 @@ def _describe(skeleton: Skeleton, plan: Plan) -> TracedSpec:
         layer_ropes=tuple(it.rope for it in layers),
         skeleton=skeleton,
         plan=plan,
+        can_pool=can_pool,
     )
 
 
@@ -156,13 +172,9 @@ def _prepare(spec: TracedSpec, weights: Weights) -> None:
             weights.tie(first, own)
     # The parts that text never reaches are vision and audio encoders, and cross-attention.
     weights.ignore(*(f"{it}." for it in spec.plan.trace.idle_modules))
-    # Layers for multi-token prediction follow the model's own.
+    # Layers for multi-token prediction are numbered after the model's own.
+    text = vars(module.config.get_text_config(decoder=True))
+    extra = range(text.get("num_nextn_predict_layers") or text.get("num_mtp_layers") or 0)
     for name, part in module.named_modules():
-        if isinstance(part, torch.nn.ModuleList) and name.endswith("layers"):
-            text = module.config.get_text_config(decoder=True)
-            extra = range(
-                getattr(text, "num_nextn_predict_layers", None)
-                or getattr(text, "num_mtp_layers", None)
-                or 0
-            )
+        if isinstance(part, torch.nn.ModuleList) and name.endswith(".layers"):
             weights.ignore(*(f"{name}.{len(part) + it}." for it in extra))

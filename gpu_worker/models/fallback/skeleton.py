@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from gpu_worker.loading.config import Config
-from gpu_worker.models.fallback.graph import TRACED_DTYPE
+from gpu_worker.models.fallback.graph import TRACED_DTYPE, UnsupportedError
 
 _CLASS_NAMES = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -49,6 +49,8 @@ def build_skeleton(config: Config, class_name: str) -> Skeleton:
     config_class = configuration_auto.CONFIG_MAPPING[config.values["model_type"]]
     values = _without_unused_keys(copy.deepcopy(dict(config.values)))
     own = config_class.from_dict(config_class._decode_special_floats(values))
+    if own.is_encoder_decoder:
+        raise UnsupportedError("it has an encoder, and only decoders are traced")
     if kind.config_class is own.sub_configs.get("text_config"):
         own = own.get_text_config()
     with torch.device("meta"):
@@ -80,7 +82,7 @@ def _fill(module: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Tensor]
         parameter._is_hf_initialized = True  # type: ignore[attr-defined]
     module.initialize_weights()
 
-    generator, in_float32 = torch.Generator().manual_seed(0), module._keep_in_fp32_modules_strict
+    generator, kept = torch.Generator().manual_seed(0), module._keep_in_fp32_modules_strict
     stand_ins, defaults, made = {}, {}, {}
     # The list keeps each original alive, so that its id is not reused.
     for name, original in [*module.state_dict(keep_vars=True).items()]:
@@ -89,7 +91,7 @@ def _fill(module: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Tensor]
         if not isinstance(original, nn.Parameter):
             defaults[name] = original
         if id(original) not in made:
-            is_float32 = any(re.search(it, name) for it in in_float32 or ())
+            is_float32 = any(re.search(it, name) for it in kept or ())
             dtype = torch.float32 if is_float32 else original.dtype
             made[id(original)] = _stand_in(original.shape, dtype, generator)
         owner, _, attribute = name.rpartition(".")
@@ -103,6 +105,12 @@ def _stand_in(shape: torch.Size, dtype: torch.dtype, generator: torch.Generator)
     values = torch.randn(sum(shape) + 1, generator=generator).to(dtype)
     values = values * shape[-1] ** -0.5 if len(shape) > 1 else 0.25 * values + 0.75
     return nn.Parameter(values.as_strided(shape, [1] * len(shape)), requires_grad=False)
+
+
+def in_float32(stand_in: Tensor) -> Tensor:
+    """Convert a stand-in, and keep its rows' memory shared."""
+    values = stand_in.detach().as_strided([sum(stand_in.shape) + 1], [1])
+    return values.float().as_strided(stand_in.shape, stand_in.stride())
 
 
 def _context(text: PreTrainedConfig) -> int:

@@ -4,7 +4,7 @@ Its linear modules, norms, attention and experts become our operations, and ever
 is kept as it is. It is traced at two lengths, which shows the sizes that depend on the length.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from gpu_worker.models.fallback import probes
@@ -121,22 +122,22 @@ class _Tracer(Interceptor):
         self._token_ids = torch.arange(length)[None] % 2
         self._ids_node, self._embeddings = (Node(None, is_activation=True) for _ in range(2))
         self._positions = Node(None, shape=(-1,))
-        # These are by a tensor's id, and hold the tensor so that the id is not reused.
-        self._values: dict[int, tuple[Tensor, Node]] = {}
-        self._windows: dict[int, tuple[Tensor, int | Callable[..., Tensor]]] = {}
+        self._values: MutableMapping[Tensor, Node] = WeakTensorKeyDictionary()
+        # A mask has transformers' function for it, until a layer uses it, and then its window.
+        self._windows: MutableMapping[Tensor, Callable[..., Tensor] | int] = (
+            WeakTensorKeyDictionary()
+        )
         self._positional = {self._positions}
         self._guards: dict[Node, object] = {}
 
     def trace(self) -> Trace:
-        AttentionInterface.register(IMPLEMENTATION, partial(self._while_paused, self._attention))
-        AttentionMaskInterface.register(IMPLEMENTATION, partial(self._while_paused, self._mask))
         embedding = self._skeleton.module.get_input_embeddings()
         self._add(self._token_ids, _like, self._ids_node, (1, -1), torch.int64)
         with ExitStack() as stack:
-            for part, forward in {
-                embedding: self._embed,
-                **dict.fromkeys(self._norms, self._norm),
-            }.items():
+            self._register(stack, AttentionInterface, self._attention)
+            self._register(stack, AttentionMaskInterface, self._mask)
+            forwards = dict.fromkeys(self._norms, self._norm) | {embedding: self._embed}
+            for part, forward in forwards.items():
                 vars(part)["forward"] = partial(forward, part, part.forward)
                 stack.callback(vars(part).pop, "forward")
             logits = self._node(self.run(self._token_ids))
@@ -153,7 +154,7 @@ class _Tracer(Interceptor):
         )
 
     def _node(self, tensor: Tensor) -> Node:
-        if id(tensor) not in self._values:
+        if tensor not in self._values:
             if name := self._tensor_names.get(id(tensor)):
                 default = self._skeleton.defaults.get(name)
                 default_op = None if default is None else Constant(default)
@@ -161,7 +162,7 @@ class _Tracer(Interceptor):
                 self._add(tensor, Stored(name, tuple(tensor.shape), is_float32, default_op))
             else:
                 self._add(tensor, Constant(tensor))
-        return self._values[id(tensor)][1]
+        return self._values[tensor]
 
     def _as_nodes(self, nested: Any) -> Any:
         def convert(it: Any) -> Any:
@@ -183,7 +184,7 @@ class _Tracer(Interceptor):
         if not self._positional.isdisjoint(node.inputs):
             self._positional.add(node)
         if isinstance(result, Tensor):
-            node.shape, self._values[id(result)] = tuple(result.shape), (result, node)
+            node.shape, self._values[result] = tuple(result.shape), node
         elif isinstance(result, tuple | list):
             for index, part in enumerate(result):
                 self._record(part, Node(getitem, (node, index)))
@@ -227,7 +228,7 @@ class _Tracer(Interceptor):
             write = partial(_on_a_copy, Tensor.__setitem__)
             self._add(base, write, base, view.args[1], changed)
         else:
-            self._values[id(base)] = base, Node(None)  # No program can use this.
+            self._values[base] = Node(None)  # No program can use this.
 
     def _check_call(self, name: str, args: Any, node: Node) -> None:
         index = args[1] if name in ("__getitem__", "__setitem__") else ()
@@ -269,7 +270,7 @@ class _Tracer(Interceptor):
             if not torch.equal(ids, self._token_ids):
                 raise UnsupportedError("embeds other ids than the prompt's")
             result = forward(ids)
-            self._values[id(result)] = result, self._embeddings
+            self._values[result] = self._embeddings
         return result
 
     def _norm(
@@ -300,7 +301,7 @@ class _Tracer(Interceptor):
 
     def _mask(self, mask_function: Callable[..., Tensor], **_: object) -> Tensor:
         mask = torch.zeros(1, 1, self._num_tokens, self._num_tokens, dtype=TRACED_DTYPE)
-        self._windows[id(mask)] = mask, mask_function
+        self._windows[mask] = mask_function
         return mask
 
     def _attention(
@@ -312,7 +313,7 @@ class _Tracer(Interceptor):
         attention_mask: Tensor | None = None,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        if attention_mask is None or id(attention_mask) not in self._windows:
+        if attention_mask is None or attention_mask not in self._windows:
             raise UnsupportedError("is not causal, or has a mask or a bias of its own")
         for name, option in options.items():
             if isinstance(option, Tensor) and name not in _HARMLESS_ARGUMENTS:
@@ -340,9 +341,9 @@ class _Tracer(Interceptor):
 
     def _window(self, mask: Tensor) -> int:
         """A mask is probed only once a layer uses it, as some models make masks that none does."""
-        if callable(known := self._windows[id(mask)][1]):
+        if callable(known := self._windows[mask]):
             known = probes.window_of(known, self._skeleton.max_positions)
-            self._windows[id(mask)] = mask, known
+            self._windows[mask] = known
         return known
 
 
