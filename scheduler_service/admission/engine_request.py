@@ -244,7 +244,8 @@ def _extra_keys(
         if extra_id:
             extra_keys[place] += b"x" + extra_id.to_bytes(8, "little")
     # Only a jump in the positions needs a key, since those after it follow from it.
-    positions = np.array(request.position_ids, np.int32)
-    for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
-        extra_keys[place] += b"p" + pack_ints([positions[place]])
+    if request.position_ids:
+        positions = np.array(request.position_ids, np.int32)
+        for place in np.flatnonzero(np.diff(positions, prepend=-1) != 1).tolist():
+            extra_keys[place] += b"p" + pack_ints([positions[place]])
     return dict(extra_keys)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Protocol
 import grpc
 
 from octavo_api.auth.key_files import TenantRules
-from octavo_api.block_hash import salt_hash
 from octavo_api.errors import OctavoError
 from octavo_api.runtime.quota import TenantQuota
 from octavo_api.sampling_defaults import apply_sampling_defaults
@@ -27,6 +25,7 @@ from scheduler_service.admission.encoder_rules import make_encodings
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.admission.pooling_rules import check_head
 from scheduler_service.admission.preprocessing_pool import PreprocessingPool
+from scheduler_service.admission.prompt_reader import read_on_thread
 from scheduler_service.admission.prompts import (
     Prompts,
     is_tokenized,
@@ -38,6 +37,7 @@ from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.model.tokenizer import EncodeOptions
 from scheduler_service.output.beam_search import beam_width
 from scheduler_service.output.callbacks import LogitsCallbacks
+from scheduler_service.output.forwarded import ClientStream
 from scheduler_service.output.logits import Backlog
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.peft.store.library import AdapterLibrary, Manager
@@ -56,6 +56,11 @@ class Backend(Protocol):
     def limits(self) -> RequestLimits: ...
 
     def submit(self, state: RequestState, engine_request: EngineRequest) -> None: ...
+
+    async def read_elsewhere(
+        self, request: pb.GenerateRequest, adapter: Adapter | None, limits: RequestLimits
+    ) -> Prompts | None:
+        """Has an engine process tokenise the prompts, or returns None if this process must."""
 
 
 class Observer(Protocol):
@@ -116,8 +121,17 @@ class InputProcessor:
     def num_open(self) -> int:
         return self._open_requests.total
 
-    def open(self, request: pb.GenerateRequest, on_output: Callable[[], None]) -> RequestState:
-        """Starts a request, or raises OctavoError. The caller must pass the result to `close`."""
+    def open(
+        self,
+        request: pb.GenerateRequest,
+        on_output: Callable[[], None],
+        stream: ClientStream | None = None,
+        tag: int = 0,
+    ) -> RequestState:
+        """Starts a request, or raises OctavoError. The caller must pass the result to `close`.
+
+        A request on a multiplexed stream comes with that stream and its tag.
+        """
         try:
             model = self._backend.model()
             entry = self._admit(request, model)
@@ -130,7 +144,7 @@ class InputProcessor:
             call_later = asyncio.get_running_loop().call_later
             callbacks = LogitsCallbacks(self.settings.max_callback_seconds, call_later)
         state = RequestState(request, model, on_output, backlog, callbacks)
-        state.rate_limits = entry.rate_limits
+        state.rate_limits, state.stream, state.tag = entry.rate_limits, stream, tag
         self._entries[state] = entry
         self._observer.opened(state)
         if request.request_id:
@@ -280,6 +294,7 @@ class InputProcessor:
     async def _prepare(
         self, state: RequestState, request: pb.GenerateRequest, entry: _Entry, model: ServedModel
     ) -> Prompts:
+        base_model = model
         if request.HasField("lora"):
             lora = request.lora
             name = str(lora.task_id) if lora.HasField("task_id") else lora.name
@@ -312,15 +327,9 @@ class InputProcessor:
         limits = self._backend.limits()
         if is_tokenized(request):
             return read_prompts(request, model, limits, EncodeOptions(entry.adapter))
-
-        def read(cancelled: threading.Event) -> Prompts:
-            audience = salt_hash(b"text", request.tenant, request.kv_cache.cache_salt)
-            options = EncodeOptions(entry.adapter, audience=audience, cancelled=cancelled)
-            return read_prompts(request, model, limits, options)
-
-        parts = (request.prompt, request.encoder.prompt, request.multimodal)
-        num_bytes = sum(part.ByteSize() for part in parts)
-        return await self._preprocessing.run(request.tenant, num_bytes, read)
+        adapter, pool = entry.adapter, self._preprocessing
+        prompts = await self._backend.read_elsewhere(request, adapter, limits)
+        return prompts or await read_on_thread(pool, request, adapter, base_model, limits)
 
     def _submit(
         self,

@@ -9,15 +9,17 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import request_pb2, response_pb2
-from octavo_api.wire.multiplex import NewTokens, write_columns
 from scheduler_service.admission.input_processor import InputProcessor
-from scheduler_service.output.request_state import RESPONSE_BYTES, RequestState
-from scheduler_service.output.sequence_output import PLAIN_TOKEN_BYTES
+from scheduler_service.output.forwarded import ClientStream
+from scheduler_service.output.multiplexed import MultiplexedOutput
+from scheduler_service.output.request_state import RequestState
 
-# Together with RESPONSE_BYTES, this keeps a message under a default client's 4 MiB.
-_MAX_MESSAGE_RESPONSES = 1024
 # With this many refusals unread, the stream stops reading requests.
 _MAX_UNSENT_REFUSALS = 1024
+# A busy stream with several engine processes pauses between writes, so that their messages share
+# one. It pauses a millisecond for this many open requests, up to the limit.
+_REQUESTS_PER_PAUSE_MS = 32
+_MAX_PAUSE_MS = 4
 
 
 class MultiplexSession:
@@ -25,26 +27,28 @@ class MultiplexSession:
 
     def __init__(self, inputs: InputProcessor) -> None:
         self._inputs = inputs
-        self._open: dict[int, RequestState] = {}
-        self._tags_with_output: dict[int, None] = {}
         self._refusals: asyncio.Queue[pb.TaggedResponse] = asyncio.Queue(_MAX_UNSENT_REFUSALS)
         self._changed = asyncio.Event()
-        self._accepts_columns = False
+        self._output = MultiplexedOutput(self._changed.set, self._close)
+        self._open = self._output.open
+        self._stream = ClientStream(self._changed.set, is_multiplexed=True)
 
     async def run(
         self,
         messages: AsyncIterator[pb.MultiplexRequest],
         send: Callable[[pb.MultiplexResponse], Awaitable[None]],
     ) -> None:
-        reader = asyncio.create_task(self._read(messages))
+        stream, reader = self._stream, asyncio.create_task(self._read(messages))
         reader.add_done_callback(lambda _: self._changed.set())
         try:
             while True:
                 self._changed.clear()
-                if self._tags_with_output or not self._refusals.empty():
-                    message = self._take_message()
-                    if message.responses or message.HasField("token_columns"):
+                if self._output.tags_with_output or stream.messages or not self._refusals.empty():
+                    for message in self._take_messages():
                         await send(message)
+                    pause_ms = min(len(self._open) // _REQUESTS_PER_PAUSE_MS, _MAX_PAUSE_MS)
+                    if pause_ms and stream.num_sources > 1:
+                        await asyncio.sleep(pause_ms / 1000)
                 elif reader.done() and (reader.exception() or not self._open):
                     return reader.result()
                 else:
@@ -56,7 +60,8 @@ class MultiplexSession:
 
     async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
         async for message in messages:
-            self._accepts_columns |= message.accepts_token_columns
+            if message.accepts_token_columns:
+                self._output.accepts_columns = self._stream.accepts_columns = True
             for start in message.starts:
                 if error := self._start(start):
                     await self._refusals.put(pb.TaggedResponse(tag=start.tag, error=error))
@@ -80,48 +85,22 @@ class MultiplexSession:
         request = request_pb2.GenerateRequest()
         request.CopyFrom(start.request)
         try:
-            self._open[start.tag] = self._inputs.open(request, partial(self._note, start.tag))
+            on_output = partial(self._output.note, start.tag)
+            self._open[start.tag] = self._inputs.open(request, on_output, self._stream, start.tag)
         except OctavoError as refusal:
             return refusal.to_proto()
         return None
 
-    def _note(self, tag: int) -> None:
-        # `run` waits only while there is no output, so only the first tag has to wake it.
-        if not self._tags_with_output:
-            self._changed.set()
-        self._tags_with_output[tag] = None
-
-    def _take_message(self) -> pb.MultiplexResponse:
-        message = pb.MultiplexResponse()
+    def _take_messages(self) -> list[pb.MultiplexResponse]:
+        """Takes what engine processes have written, and then this process's own output."""
+        messages = [self._stream.take() for _ in range(len(self._stream.messages))]
+        own = pb.MultiplexResponse()
         while not self._refusals.empty():
-            message.responses.append(self._refusals.get_nowait())
-        room, rows = RESPONSE_BYTES, dict[int, NewTokens]()
-        for tag in list(self._tags_with_output)[:_MAX_MESSAGE_RESPONSES]:
-            del self._tags_with_output[tag]
-            state = self._open[tag]
-            if self._accepts_columns and (row := state.take_tokens(room // PLAIN_TOKEN_BYTES)):
-                rows[tag] = row
-                room -= PLAIN_TOKEN_BYTES * len(row[0])
-            else:
-                room = self._add_responses(message, tag, room)
-            if room <= 0:
-                break
-        if rows:
-            write_columns(rows, message.token_columns)
-        return message
+            own.responses.append(self._refusals.get_nowait())
+        self._output.fill(own)
+        return [*messages, own] if own.responses or own.HasField("token_columns") else messages
 
-    def _add_responses(self, message: pb.MultiplexResponse, tag: int, room: int) -> int:
-        """Adds what is due for one request, and returns the bytes of room that are left."""
-        state = self._open[tag]
-        if state.has_response:
-            room -= state.take_response(message.responses.add(tag=tag).response, room)
-        callbacks = state.callbacks.unsent if state.callbacks else None
-        while callbacks and room > 0:
-            room -= message.responses.add(tag=tag, callback=callbacks.popleft()).ByteSize()
-        if callbacks or state.has_response:
-            self._tags_with_output[tag] = None
-        elif state.has_ended:
-            if state.error:
-                message.responses.add(tag=tag, error=state.error.to_proto())
-            self._inputs.close(self._open.pop(tag))
-        return room
+    def _close(self, tag: int, state: RequestState, message: pb.MultiplexResponse) -> None:
+        if state.error:
+            message.responses.add(tag=tag, error=state.error.to_proto())
+        self._inputs.close(state)

@@ -52,8 +52,9 @@ async def serve(values: Mapping[str, Any]) -> None:
         listener.add_socket(values["socket"])
     if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
         raise StartupError(f"--adapter-dir {settings.adapter_dir} is not a folder")
+    logs, credentials = select(RequestLogSettings, values), Credentials.of_service(values)
     fleet = Fleet(
-        select(FleetSettings, values), settings, listener.address, Credentials.of_service(values)
+        select(FleetSettings, values), settings, listener.address, credentials, logs.log_format
     )
     library = AdapterLibrary(
         settings.adapter_store_quota,
@@ -69,7 +70,7 @@ async def serve(values: Mapping[str, Any]) -> None:
             listen.host, settings.metrics_port, listener.authenticator, hosts
         )
         logger.info("metrics on %s", url)
-    telemetry = RequestTelemetry(metrics, select(RequestLogSettings, values).log_requests)
+    telemetry = RequestTelemetry(metrics, logs.log_requests)
     meter = UsageMeter(
         RateLimiter(listener.tenant),
         listener.authenticator.has_keys,

@@ -91,7 +91,7 @@ class ExecutorServicer:
             self._inputs.close(state)
 
     async def GenerateStream(self, request: GenerateRequest, context: Context) -> None:
-        has_output = asyncio.Event()
+        has_output, has_sent_tokens = asyncio.Event(), False
         async with _errors_as_status(context):
             _refuse_callback(request)
             state = self._inputs.open(request, has_output.set)
@@ -100,10 +100,11 @@ class ExecutorServicer:
                     has_output.clear()
                     if state.has_response:
                         # A first token skips the throttle, which would add to its TTFT.
-                        if state.local.num_generated > 1:
+                        if has_sent_tokens:
                             await self._write_throttle.wait()
                         response = GenerateResponse()
                         state.take_response(response)
+                        has_sent_tokens = has_sent_tokens or bool(response.outputs)
                         await context.write(response)
                     else:
                         await has_output.wait()
@@ -212,6 +213,7 @@ class ExecutorServicer:
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
     ) -> pb.GetStatusResponse:
+        await self._fleet.refresh()
         return pb.GetStatusResponse(
             num_open_requests=self._inputs.num_open,
             workers=self._fleet.status(),
@@ -222,6 +224,7 @@ class ExecutorServicer:
     async def GetMetrics(
         self, request: pb.GetMetricsRequest, context: Context
     ) -> pb.GetMetricsResponse:
+        await self._fleet.refresh()
         return pb.GetMetricsResponse(text=self._metrics.text(request.names))
 
     async def GetUsage(
@@ -233,7 +236,7 @@ class ExecutorServicer:
     async def GetStats(
         self, request: stats_pb2.GetStatsRequest, context: Context
     ) -> stats_pb2.GetStatsResponse:
-        return self._fleet.stats.page(request)
+        return await self._fleet.stats(request)
 
     async def WatchKvEvents(self, request: kv_pb2.WatchKvEventsRequest, context: Context) -> None:
         if len(self._fleet.events.subscriptions) >= _MAX_EVENT_READERS:
@@ -247,13 +250,13 @@ class ExecutorServicer:
         self, request: kv_pb2.UnpinBlocksRequest, context: Context
     ) -> kv_pb2.UnpinBlocksResponse:
         return kv_pb2.UnpinBlocksResponse(
-            unpinned=self._fleet.unpin(request.tenant, request.pin_id)
+            unpinned=await self._fleet.unpin(request.tenant, request.pin_id)
         )
 
     async def ResetPrefixCache(
         self, request: kv_pb2.ResetPrefixCacheRequest, context: Context
     ) -> kv_pb2.ResetPrefixCacheResponse:
-        self._fleet.reset_prefix_caches()
+        await self._fleet.reset_prefix_caches()
         return kv_pb2.ResetPrefixCacheResponse()
 
     async def AddAdapter(
@@ -280,7 +283,7 @@ class ExecutorServicer:
         manager = _manager(first.manager, context)
         percent = first.canary_percent if first.HasField("canary_percent") else None
         try:
-            return self._added(
+            return await self._added(
                 await self._library.add(first.name, files(), _ownership(first), manager, percent)
             )
         except OctavoError as error:
@@ -294,7 +297,7 @@ class ExecutorServicer:
         setting, manager = self._inputs.settings.adapter_dir, _manager(request.manager, context)
         adapter_dir = Path(setting).expanduser() if setting else None
         async with _errors_as_status(context):
-            return self._added(await self._library.load(request, adapter_dir, manager))
+            return await self._added(await self._library.load(request, adapter_dir, manager))
 
     async def UpdateAdapter(
         self, request: adapter_pb2.UpdateAdapterRequest, context: Context
@@ -307,7 +310,8 @@ class ExecutorServicer:
             adapter = await self._library.acquire(request.name, manager.tenant, newest)
             self._fleet.prefetch(adapter)
             self._library.release(adapter)
-        return adapter_pb2.UpdateAdapterResponse(adapter=self._with_residency(info))
+        await self._fleet.add_residency([info])
+        return adapter_pb2.UpdateAdapterResponse(adapter=info)
 
     async def ResolveAdapter(
         self, request: adapter_pb2.ResolveAdapterRequest, context: Context
@@ -328,8 +332,9 @@ class ExecutorServicer:
                 request.after, _ADAPTER_PAGE_SIZE + 1, request.name, tenant, request.with_versions
             )
         page, room = adapter_pb2.ListAdaptersResponse(), MAX_MESSAGE_BYTES // 2
+        await self._fleet.add_residency(found)
         for info in found[:_ADAPTER_PAGE_SIZE]:
-            page.adapters.append(self._with_residency(info))
+            page.adapters.append(info)
             if (room := room - info.ByteSize()) < 0:
                 break
         page.has_more = len(found) > len(page.adapters)
@@ -346,19 +351,14 @@ class ExecutorServicer:
         self, request: adapter_pb2.ResetAdapterDeviceCacheRequest, context: Context
     ) -> adapter_pb2.ResetAdapterDeviceCacheResponse:
         return adapter_pb2.ResetAdapterDeviceCacheResponse(
-            num_dropped=self._fleet.reset_adapter_devices()
+            num_dropped=await self._fleet.reset_adapter_devices()
         )
 
-    def _added(self, registered: Registered) -> adapter_pb2.AddAdapterResponse:
+    async def _added(self, registered: Registered) -> adapter_pb2.AddAdapterResponse:
         self._fleet.prefetch(registered.adapter)
         self._library.release(registered.adapter)
-        return adapter_pb2.AddAdapterResponse(adapter=self._with_residency(registered.info))
-
-    def _with_residency(self, info: adapter_pb2.AdapterInfo) -> adapter_pb2.AdapterInfo:
-        info.residency.extend(self._fleet.residency(info.digest))
-        for version in info.versions:
-            version.residency.extend(self._fleet.residency(version.digest))
-        return info
+        await self._fleet.add_residency([registered.info])
+        return adapter_pb2.AddAdapterResponse(adapter=registered.info)
 
 
 async def _let_sender_stop(messages: AsyncIterator[Any], context: Context) -> None:

@@ -11,7 +11,7 @@ from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.cluster.peer import ADAPTER_NAME_CHARS
 from scheduler_service.cluster.shares import share_out
 from scheduler_service.cluster.worker_pool import WorkerPool
-from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.interface import Engine
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.model.traits import mismatch
 
@@ -145,12 +145,11 @@ class Directory:
                 worker.is_wanted |= num_rounds >= _ROUNDS_TO_CLAIM
             elif num_rounds >= _ROUNDS_TO_GIVE_UP:
                 logger.info("giving worker %s to scheduler %s", address, owners[address])
-                engine.is_draining = True
+                engine.drain()
 
 
-def _adapters_of(engine: EngineDriver) -> list[str]:
-    digests = engine.adapters.cache.device.residents if engine.adapters else ()
-    return [digest[:ADAPTER_NAME_CHARS] for digest in list(digests)[-_MAX_ADAPTERS:]]
+def _adapters_of(engine: Engine) -> list[str]:
+    return [digest[:ADAPTER_NAME_CHARS] for digest in list(engine.device_adapters)[-_MAX_ADAPTERS:]]
 
 
 def _as_seen_from_here(peer: Advert) -> Advert:

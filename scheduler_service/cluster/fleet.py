@@ -4,7 +4,9 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from itertools import product
 from typing import TYPE_CHECKING
 
 import grpc
@@ -13,22 +15,29 @@ from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.process import StartupError
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.settings.fleet import DEFAULT_WORKER_ADDRESS, FleetSettings
-from octavo_api.v1 import adapter_pb2, executor_pb2, worker_pb2
+from octavo_api.settings.fleet import (
+    DEFAULT_ENGINE_PROCESSES,
+    DEFAULT_WORKER_ADDRESS,
+    FleetSettings,
+)
+from octavo_api.v1 import adapter_pb2, executor_pb2, stats_pb2, worker_pb2
+from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.cluster.worker_pool import KnownWorker, WorkerPool, describe
-from scheduler_service.engine.adapter_loader import AdapterLoader
+from scheduler_service.admission.prompts import Prompts
+from scheduler_service.cluster.worker_pool import KnownWorker, WorkerPool
+from scheduler_service.engine.connection import WorkerStubs, describe
 from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.interface import Engine
 from scheduler_service.engine.stats import StatsLog
 from scheduler_service.events.feed import EventFeed
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.model.served_model import RequestLimits, ServedModel
 from scheduler_service.output.request_state import RequestState
+from scheduler_service.processes.pool import EngineProcesses
 from scheduler_service.routing.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
-    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
     from scheduler_service.cluster.peer_registry import PeerRegistry
 
 logger = logging.getLogger(__name__)
@@ -43,23 +52,37 @@ class Fleet:
         settings: SchedulerSettings,
         own_address: str,
         credentials: Credentials,
+        log_format: str,
     ) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self.changed = asyncio.Event()  # This is set when a worker comes or goes.
         self.events = EventFeed()
-        self.stats = StatsLog(settings)
+        self._stats = StatsLog(settings)
         self._settings = settings
         self._model_info = model_info = ModelInfo(settings)
         self.public_prefixes = model_info.public_prefixes
-        self._engines: dict[str, EngineDriver] = {}
+        self._engines: dict[str, Engine] = {}
         self._dispatcher = Dispatcher(
             model_info, settings, fleet_settings.routing, self._unavailable
         )
         addresses = fleet_settings.worker_address
         if not (addresses or settings.redis):
             addresses = (DEFAULT_WORKER_ADDRESS,)
+        self._processes: EngineProcesses | None = None
+        if (max_processes := fleet_settings.engine_processes) is None:
+            max_processes = 0 if len(addresses) == 1 else DEFAULT_ENGINE_PROCESSES
+        if max_processes:
+            self._processes = EngineProcesses(
+                max_processes, log_format, settings, credentials, self.events
+            )
         self._worker_pool = WorkerPool(
-            addresses, model_info, settings, credentials, self._drive, self._note_change
+            addresses,
+            model_info,
+            settings,
+            credentials,
+            self._reserve,
+            self._drive,
+            self._note_change,
         )
         self._peers: PeerRegistry | None = None
         if settings.redis:
@@ -90,8 +113,8 @@ class Fleet:
     @is_draining.setter
     def is_draining(self, is_draining: bool) -> None:
         self._worker_pool.is_draining = is_draining
-        for engine in self._engines.values():
-            engine.is_draining |= is_draining
+        for engine in self._engines.values() if is_draining else ():
+            engine.drain()
 
     def model(self) -> ServedModel:
         if self._model_info.model is None:
@@ -110,12 +133,22 @@ class Fleet:
     def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
         self._dispatcher.submit(state, engine_request)
 
-    def unpin(self, tenant: str, pin_id: int) -> bool:
-        return any(engine.unpin(tenant, pin_id) for engine in self._engines.values())
+    async def read_elsewhere(
+        self, request: GenerateRequest, adapter: Adapter | None, limits: RequestLimits
+    ) -> Prompts | None:
+        return (
+            await self._processes.read_prompts(request, adapter, limits)
+            if self._processes
+            else None
+        )
 
-    def reset_prefix_caches(self) -> None:
-        for engine in self._engines.values():
-            engine.reset_prefix_cache()
+    async def unpin(self, tenant: str, pin_id: int) -> bool:
+        return any(
+            await asyncio.gather(*(it.unpin(tenant, pin_id) for it in self._engines.values()))
+        )
+
+    async def reset_prefix_caches(self) -> None:
+        await asyncio.gather(*(engine.reset_prefix_cache() for engine in self._engines.values()))
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
         """Returns the adapter capacity that every live worker has."""
@@ -125,17 +158,33 @@ class Fleet:
         return self._model_info.adapter_capacity
 
     def prefetch(self, adapter: Adapter) -> None:
-        for loader in self._loaders().values():
-            loader.prefetch(adapter)
+        for engine in self._engines.values():
+            engine.prefetch(adapter)
 
-    def residency(self, digest: str) -> Iterator[adapter_pb2.AdapterResidency]:
-        for address, loader in self._loaders().items():
-            if (residency := loader.cache.residency(digest)) is not None:
-                residency.worker = address
-                yield residency
+    async def add_residency(self, infos: Iterable[adapter_pb2.AdapterInfo]) -> None:
+        """Adds to each adapter, and to each of its versions, where the workers cache it."""
+        entries = [it for info in infos for it in (info, *info.versions)]
+        engines, digests = list(self._engines.values()), [it.digest for it in entries]
+        answers = await asyncio.gather(*(engine.residency(digests) for engine in engines))
+        for entry, (engine, known) in product(entries, zip(engines, answers, strict=True)):
+            if (residency := known.get(entry.digest)) is not None:
+                residency.worker = engine.address
+                entry.residency.append(residency)
 
-    def reset_adapter_devices(self) -> int:
-        return sum(loader.reset_device() for loader in self._loaders().values())
+    async def reset_adapter_devices(self) -> int:
+        return sum(
+            await asyncio.gather(*(it.reset_device_adapters() for it in self._engines.values()))
+        )
+
+    async def refresh(self) -> None:
+        """Brings `status` up to date. Without this, it may be a fraction of a second old."""
+        if self._processes:
+            await self._processes.refresh()
+
+    async def stats(self, request: stats_pb2.GetStatsRequest) -> stats_pb2.GetStatsResponse:
+        for step in await self._processes.take_stats() if self._processes else ():
+            self._stats.add(*step)
+        return self._stats.page(request)
 
     def status(self) -> list[executor_pb2.WorkerStatus]:
         return [worker.status() for worker in list(self._worker_pool.all.values())]
@@ -149,6 +198,8 @@ class Fleet:
             await self._peers.directory.announce()
 
     async def run(self) -> None:
+        if self._processes:
+            self._processes.start_ahead(len(self._worker_pool.all))
         jobs = [self._dispatcher.failover.run(), self._worker_pool.run()]
         await asyncio.gather(*jobs, *([self._peers.run()] if self._peers else []))
 
@@ -156,9 +207,6 @@ class Fleet:
         if not (self._model_info.infos and (self._engines or self.is_live)):
             raise self._unavailable()
         return self._model_info
-
-    def _loaders(self) -> dict[str, AdapterLoader]:
-        return {address: e.adapters for address, e in self._engines.items() if e.adapters}
 
     def _note_change(self) -> None:
         self._model_info.measure([m.info for m in self._worker_pool.all.values() if m.info])
@@ -170,27 +218,36 @@ class Fleet:
             grpc.StatusCode.UNAVAILABLE, f"no worker is ready; waiting for {awaited}"
         )
 
-    async def _drive(
-        self,
-        worker: KnownWorker,
-        lease: worker_pb2.LeaseResponse,
-        stub: "WorkerAsyncStub",
-        bulk_stub: "WorkerAsyncStub",
-    ) -> None:
-        """Runs an engine for one lease, and hands its requests on if the worker dies."""
-        address, info, pool = worker.address, worker.info, self._dispatcher.router.own
+    def _reserve(self, address: str) -> AbstractAsyncContextManager[None]:
+        return self._processes.reserve(address, self.model()) if self._processes else nullcontext()
+
+    async def _start_engine(
+        self, worker: KnownWorker, lease: worker_pb2.LeaseResponse, stubs: WorkerStubs
+    ) -> Engine:
+        address, info = worker.address, worker.info
         assert info
         logger.info("leased worker %s (%s)", address, info.device_name)
-        engine = EngineDriver(
-            address, info, lease, self._settings, bulk_stub, self.stats, self.events
+        if self._processes:
+            return await self._processes.start_engine(address, info, lease)
+        return EngineDriver(address, info, lease, self._settings, stubs, self._stats, self.events)
+
+    async def _drive(
+        self, worker: KnownWorker, lease: worker_pb2.LeaseResponse, stubs: WorkerStubs
+    ) -> None:
+        """Runs an engine for one lease, and hands its requests on if it or the worker dies."""
+        address, pool = worker.address, self._dispatcher.router.own
+        worker.engine = self._engines[address] = engine = await self._start_engine(
+            worker, lease, stubs
         )
-        engine.is_draining = self.is_draining
-        worker.engine = self._engines[address] = engine
+        if self.is_draining:
+            engine.drain()
         pool.add(engine)
         self._note_change()
         try:
-            await engine.run(stub.Step())
+            await engine.run()
             logger.info("worker %s has drained", address)
+            # An engine process may have been sent a request before its draining was known here.
+            self._dispatcher.displace(engine.evacuate(), f"worker {address} has left")
         except Exception as error:
             reason = f"lost worker {address}: {describe(error)}"
             logger.error(reason, exc_info=not isinstance(error, grpc.RpcError | ConnectionError))

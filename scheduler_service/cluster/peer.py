@@ -12,7 +12,7 @@ from octavo_api.v1 import executor_pb2, executor_pb2_grpc
 from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.cluster.relay import OnError, Relay
-from scheduler_service.cluster.worker_pool import describe
+from scheduler_service.engine.connection import describe
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import TargetPool
 

@@ -14,7 +14,7 @@ from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.wire.multiplex import OutgoingItem, fill_message
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.cluster.worker_pool import describe
+from scheduler_service.engine.connection import describe
 from scheduler_service.output.request_state import RequestState
 
 if TYPE_CHECKING:

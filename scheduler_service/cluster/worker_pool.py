@@ -5,23 +5,20 @@ import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import grpc
 
-from octavo_api.errors import OctavoError
-from octavo_api.rpc.channels import OWN_CONNECTION, Credentials, open_async_channel
+from octavo_api.rpc.channels import Credentials
 from octavo_api.runtime.backoff import Backoff
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1 import executor_pb2, worker_pb2, worker_pb2_grpc
-from octavo_api.wire.limits import MAX_STEP_BYTES
+from octavo_api.v1 import executor_pb2, worker_pb2
+from scheduler_service.engine.connection import WorkerStubs, connect_to_worker, describe
 from scheduler_service.engine.device_defaults import step_timeout
-from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.interface import Engine
 from scheduler_service.model.model_info import MismatchError, ModelInfo
-
-if TYPE_CHECKING:
-    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
+from scheduler_service.model.served_model import ServedModel
 
 _POLL_SECONDS = 0.1
 _RETRY_SECONDS = (0.05, 0.2)
@@ -29,7 +26,6 @@ _MAX_TRIES_PER_SECOND = 100  # This limits the attempts over all workers.
 _INFO_TIMEOUT_SECONDS = 20
 _LEASE_TIMEOUT_SECONDS = 120
 _MAX_WORKERS = 4096
-_FOR_STEPS = [("grpc.max_receive_message_length", MAX_STEP_BYTES)]
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +39,7 @@ class KnownWorker:
     is_listed: bool = True  # The settings or Redis name it now.
     is_wanted: bool = True
     info: worker_pb2.GetInfoResponse | None = None  # This is set while it answers and matches.
-    engine: EngineDriver | None = None
+    engine: Engine | None = None
     holder: str = ""  # This is the address of the peer that advertises holding it.
     problem: str = ""
 
@@ -55,10 +51,10 @@ class KnownWorker:
         return status
 
 
-# This runs a lease to its end. The first stub is for steps, and the second for bulk data.
-Drive = Callable[
-    [KnownWorker, worker_pb2.LeaseResponse, "WorkerAsyncStub", "WorkerAsyncStub"], Awaitable[None]
-]
+# This keeps ready whatever will run the engine of the worker at an address.
+Reserve = Callable[[str], AbstractAsyncContextManager[None]]
+# This runs a lease to its end.
+Drive = Callable[[KnownWorker, worker_pb2.LeaseResponse, WorkerStubs], Awaitable[None]]
 
 
 class WorkerPool:
@@ -68,6 +64,7 @@ class WorkerPool:
         model_info: ModelInfo,
         settings: SchedulerSettings,
         credentials: Credentials,
+        reserve: Reserve,
         drive: Drive,
         on_change: Callable[[], None],
     ) -> None:
@@ -77,6 +74,7 @@ class WorkerPool:
         self._model_info = model_info
         self._settings = settings
         self._credentials = credentials
+        self._reserve = reserve
         self._drive = drive
         self._on_change = on_change
         self._tasks = asyncio.TaskGroup()
@@ -101,16 +99,12 @@ class WorkerPool:
             self._tasks.create_task(self._watch_worker(worker))
 
     async def _watch_worker(self, worker: KnownWorker) -> None:
-        async with (
-            open_async_channel(worker.address, self._credentials, _FOR_STEPS) as channel,
-            open_async_channel(worker.address, self._credentials, OWN_CONNECTION) as bulk_channel,
-        ):
-            stub, bulk_stub = map(worker_pb2_grpc.WorkerStub, (channel, bulk_channel))
+        async with connect_to_worker(worker.address, self._credentials) as stubs:
             backoff = Backoff(*_RETRY_SECONDS)
             while not self.is_draining:
                 try:
-                    await self._check_and_lease(worker, stub, bulk_stub)
-                except (grpc.RpcError, MismatchError) as error:
+                    await self._check_and_lease(worker, stubs)
+                except (grpc.RpcError, MismatchError, ConnectionError) as error:
                     code = error.code() if isinstance(error, grpc.RpcError) else None
                     # Another's lease gives this code.
                     if code != grpc.StatusCode.FAILED_PRECONDITION:
@@ -129,38 +123,39 @@ class WorkerPool:
                 while worker.info and worker.is_listed and not worker.is_wanted:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def _check_and_lease(
-        self, worker: KnownWorker, stub: "WorkerAsyncStub", bulk_stub: "WorkerAsyncStub"
+    async def _check_and_lease(self, worker: KnownWorker, stubs: WorkerStubs) -> None:
+        info = await stubs.steps.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
+        model = await self._model_info.check(info, stubs.steps)
+        if worker.is_wanted and not self.is_draining:
+            async with self._reserve(worker.address):
+                # Reserving may have taken a while.
+                if worker.is_wanted and not self.is_draining:
+                    return await self._lease(worker, stubs, info, model)
+        worker.problem = ""
+        return self._set_info(worker, info)
+
+    async def _lease(
+        self,
+        worker: KnownWorker,
+        stubs: WorkerStubs,
+        info: worker_pb2.GetInfoResponse,
+        model: ServedModel,
     ) -> None:
-        info = await stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
-        model = await self._model_info.check(info, stub)
-        if self.is_draining or not worker.is_wanted:
-            worker.problem = ""
-            return self._set_info(worker, info)
         request = worker_pb2.LeaseRequest(
             holder=f"{socket.gethostname()} pid {os.getpid()}",
             num_valid_token_ids=model.vocab_size,
             step_timeout_seconds=step_timeout(info, self._settings),
         )
         try:
-            lease = await stub.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
+            lease = await stubs.steps.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 self._set_info(worker, info)
             raise
         worker.info, worker.problem = info, ""
-        return await self._drive(worker, lease, stub, bulk_stub)
+        return await self._drive(worker, lease, stubs)
 
     def _set_info(self, worker: KnownWorker, info: worker_pb2.GetInfoResponse | None) -> None:
         if info != worker.info:
             worker.info = info
             self._on_change()
-
-
-def describe(error: Exception) -> str:
-    """Says why a call to a worker or a peer failed, for logs and statuses."""
-    if not isinstance(error, grpc.RpcError):
-        return str(error)
-    failure = OctavoError.from_rpc(error)
-    is_unreachable = failure.reason == executor_pb2.ERROR_REASON_UNREACHABLE
-    return "it is not listening" if is_unreachable else failure.message

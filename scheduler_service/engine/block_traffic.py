@@ -14,7 +14,7 @@ from octavo_api.v1 import executor_pb2, worker_pb2
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.engine.exports import Claim, Exports
+from scheduler_service.engine.exports import BlockSource, Claim, Loan
 from scheduler_service.kv.block_pool import Retention
 from scheduler_service.kv.group import CacheGroup
 from scheduler_service.kv.kinds.base import CacheKind
@@ -148,36 +148,34 @@ class BlockTraffic:
             num_loaded = await self._fill(kind, sequence, blocks, length, fetch)
             self.num_loaded += num_loaded
 
-    async def _pull(self, sequence: Sequence, source: Exports) -> None:
+    async def _pull(self, sequence: Sequence, source: BlockSource) -> None:
         kv = self._kv
         blocks = self._name_blocks(sequence, sequence.num_prompt_tokens // kv.tokens_per_block)
         hashes = blocks.hashes
-        with source.lend(hashes) as lent:
+        async with source.borrow(hashes) as loan:
+            if not loan:
+                return
             known = [
                 {*own, *filter(group.has, hashes)}
-                for own, group in zip(lent, kv.groups, strict=True)
+                for own, group in zip(loan.host_blocks, kv.groups, strict=True)
             ]
             length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
             for kind in kv.listed:
-                fetch = partial(self._pull_group, source, kind.index, lent[kind.index])
+                fetch = partial(self._pull_group, loan, kind.index)
                 await self._fill(kind, sequence, blocks, length, fetch)
 
     async def _pull_group(
-        self,
-        source: Exports,
-        group: int,
-        lent: dict[bytes, int],
-        hashes: list[bytes],
-        host_blocks: list[int],
+        self, loan: Loan, group: int, hashes: list[bytes], host_blocks: list[int]
     ) -> list[bool]:
+        lent = loan.host_blocks[group]
         # A block that was cached here when the pull began may have been evicted since.
         wanted = [lent[block_hash] for block_hash in takewhile(lent.__contains__, hashes)]
         if not wanted:
             return [False] * len(hashes)
         request = worker_pb2.PullBlocksRequest(
             fencing_token=self._fencing_token,
-            source_address=source.address,
-            source=source.read_request(group, wanted),
+            source_address=loan.address,
+            source=loan.read_request(group, wanted),
             host_block_ids=pack_ints(host_blocks[: len(wanted)]),
             after_transfer=self._kv.transfers.last_number,
             timeout_seconds=_MAX_LOAD_SECONDS,

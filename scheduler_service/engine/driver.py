@@ -2,30 +2,32 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import grpc
 
 from octavo_api.errors import OctavoError
 from octavo_api.settings.core import SchedulerSettings
-from octavo_api.v1 import executor_pb2, worker_pb2
+from octavo_api.v1 import adapter_pb2, executor_pb2, request_pb2, worker_pb2
+from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
+from scheduler_service.adapter import Adapter
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.batching.queues import IDLE_TICKS
 from scheduler_service.batching.sequence import RequestStats
+from scheduler_service.batching.step import Progress
 from scheduler_service.engine.adapter_loader import AdapterLoader
 from scheduler_service.engine.attachments import Attachments
 from scheduler_service.engine.block_traffic import BlockTraffic
+from scheduler_service.engine.connection import WorkerStubs
 from scheduler_service.engine.core import AfterPrefill, EngineCore
 from scheduler_service.engine.device_defaults import step_timeout
 from scheduler_service.engine.exports import Claim, Exports
+from scheduler_service.engine.interface import ChooseSuccessor, Displaced, Engine
 from scheduler_service.engine.stats import StatsLog, iteration_stats, worker_status
-from scheduler_service.events.feed import EventFeed
+from scheduler_service.events.feed import EventSink
 from scheduler_service.output.request_state import RequestState
-
-if TYPE_CHECKING:
-    from octavo_api.v1.worker_pb2_grpc import WorkerAsyncStub
 
 StepStream = grpc.aio.StreamStreamCall[worker_pb2.StepRequest, worker_pb2.StepResponse]
 
@@ -35,15 +37,6 @@ _DRAIN_POLL_SECONDS = 0.05
 _LOSS_GRACE_SECONDS = 1.0
 
 
-class Displaced(NamedTuple):
-    """A request that has lost its worker, and needs another."""
-
-    state: RequestState
-    engine_request: EngineRequest
-    # A request is a suspect if it was in a step when the worker died, and so may have killed it.
-    is_suspect: bool
-
-
 class _Submission(NamedTuple):
     state: RequestState
     engine_request: EngineRequest
@@ -51,8 +44,10 @@ class _Submission(NamedTuple):
     number: int
 
 
-class EngineDriver:
+class EngineDriver(Engine):
     """Does the I/O of one `EngineCore`, for the length of one lease on its worker."""
+
+    exports: Exports
 
     def __init__(
         self,
@@ -60,16 +55,12 @@ class EngineDriver:
         info: worker_pb2.GetInfoResponse,
         lease: worker_pb2.LeaseResponse,
         settings: SchedulerSettings,
-        bulk_stub: "WorkerAsyncStub",
+        stubs: WorkerStubs,
         stats: StatsLog,
-        events: EventFeed,
+        events: EventSink,
     ) -> None:
-        # A draining engine gets no new requests, and `run` returns once it has none.
-        self.is_draining = False
-        self.info = info
-        self.role = info.role or "both"
-        self.has_host_pool = any(group.num_host_blocks for group in info.cache_groups)
-        self._address = address
+        super().__init__(address, info)
+        self._stubs = stubs
         self._lease = lease
         self._settings = settings
         self._stats = stats
@@ -79,7 +70,7 @@ class EngineDriver:
         self._has_given_notice = False
         self._changed = asyncio.Event()
 
-        token, wake = lease.fencing_token, self._changed.set
+        token, wake, bulk_stub = lease.fencing_token, self._changed.set, stubs.bulk
         self.adapters = None
         if info.HasField("adapters"):
             self.adapters = AdapterLoader(
@@ -96,28 +87,26 @@ class EngineDriver:
     def num_requests(self) -> int:
         return len(self._submissions)
 
-    @property
-    def max_batch_size(self) -> int:
-        return self.info.max_batch_size
-
     def cached_tokens(self, hashes: list[bytes]) -> int:
         return self._core.kv.num_cached_tokens(hashes)
 
-    def has_adapter(self, digest: str) -> bool:
-        return bool(self.adapters and digest in self.adapters.cache.device.residents)
+    @property
+    def device_adapters(self) -> Collection[str]:
+        return self.adapters.cache.device.residents if self.adapters else ()
 
     def submit(
         self,
         state: RequestState,
         engine_request: EngineRequest,
         claim: Claim | None = None,
-        after_prefill: AfterPrefill | None = None,
+        choose_successor: ChooseSuccessor | None = None,
     ) -> None:
-        """Takes a request, which may have started on another worker.
-
-        It is queued once the worker has its attachment, and has fetched the claim's KV blocks.
-        """
         engine_request.check_fits(self.info)
+        after_prefill: AfterPrefill | None = None
+        if state.request.request_type == request_pb2.REQUEST_TYPE_CONTEXT_ONLY:
+            after_prefill = partial(self._hold_for_client, state)
+        elif choose_successor:
+            after_prefill = partial(self._hand_over, state, engine_request, choose_successor)
         first, attachment, num_public_tokens, _ = engine_request
         number = self._core.add_request(
             state.run_locally(first), num_public_tokens, attachment is not None, after_prefill
@@ -127,11 +116,24 @@ class EngineDriver:
         state.on_end = partial(self._remove, state.stats)
         self._upload_attachment(submission, then=partial(self._load_kv_and_start, submission))
 
-    def unpin(self, tenant: str, pin_id: int) -> bool:
+    def prefetch(self, adapter: Adapter) -> None:
+        if self.adapters:
+            self.adapters.prefetch(adapter)
+
+    async def residency(self, digests: list[str]) -> dict[str, adapter_pb2.AdapterResidency]:
+        if not self.adapters:
+            return {}
+        find = self.adapters.cache.residency
+        return {digest: it for digest in digests if (it := find(digest)) is not None}
+
+    async def reset_device_adapters(self) -> int:
+        return self.adapters.reset_device() if self.adapters else 0
+
+    async def unpin(self, tenant: str, pin_id: int) -> bool:
         self._changed.set()
         return self._core.unpin(tenant, pin_id)
 
-    def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self) -> None:
         self._core.kv.reset()
         self._changed.set()
 
@@ -141,11 +143,8 @@ class EngineDriver:
         status.is_draining, status.role = self.is_draining, self.role
         return status
 
-    async def run(self, stream: StepStream) -> None:
-        """Returns once the engine has drained, or raises if the worker is lost.
-
-        In either case, call `evacuate` afterwards.
-        """
+    async def run(self) -> None:
+        stream = self._stubs.steps.Step()
         jobs = (
             self._send_steps(stream),
             self._read_results(stream),
@@ -154,12 +153,12 @@ class EngineDriver:
             self._watch_progress(),
         )
         tasks = [asyncio.create_task(job) for job in jobs]
-        self._events.open(self._address, self._lease.fencing_token, self._core.kv)
+        self._events.open(self.address, self._lease.fencing_token, self._core.kv)
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             stream.cancel()
-            self._events.close(self._address)
+            self._events.close(self.address)
             self._traffic.close()
             self._attachments.close()
             for task in tasks:
@@ -170,7 +169,6 @@ class EngineDriver:
         done.pop().result()
 
     def evacuate(self) -> list[Displaced]:
-        """Gives up all of the engine's requests, oldest first."""
         # A worker that said that it would leave was not killed by a request.
         suspects = set() if self._has_given_notice else self._core.requests_in_flight()
         displaced = [
@@ -180,6 +178,33 @@ class EngineDriver:
         for stats in list(self._submissions):
             self._forget(stats)
         return displaced
+
+    def _hand_over(
+        self,
+        state: RequestState,
+        engine_request: EngineRequest,
+        choose_successor: ChooseSuccessor,
+        progress: Progress,
+    ) -> None:
+        """Moves a request to a decode worker. If none can take it, it goes on where it is."""
+        if not state.has_ended and (successor := choose_successor()):
+            claim = self.exports.hold(progress.sequence)
+            state.local.leave()
+            successor.submit(state, engine_request, claim)
+
+    def _hold_for_client(self, state: RequestState, progress: Progress) -> None:
+        """Holds a prefill-only request's blocks, and adds their id to the response not yet sent."""
+        if state.error:
+            return
+        params = request_pb2.ContextPhaseParams(
+            first_token_id=progress.token_ids[0], first_logprob=progress.logprobs[0]
+        )
+        if adapter := progress.sequence.adapter:
+            params.adapter_digest = adapter.digest
+        # After any other ending, there is nothing left to generate.
+        if state.finish_reason == FINISH_REASON_LENGTH:
+            params.hold_id = self.exports.hold(progress.sequence).hold_id
+        state.local.context_phase_params = params
 
     def _upload_attachment(self, submission: _Submission, then: Callable[[], None]) -> None:
         _, attachment, _, media = submission.engine_request
@@ -236,7 +261,7 @@ class EngineDriver:
                 except (asyncio.InvalidStateError, grpc.RpcError):
                     # The stream has ended, and `_read_results` raises the reason.
                     await asyncio.Future()
-            self._events.flush(self._address)
+            self._events.flush(self.address)
             if message is None:
                 await self._changed.wait()
 
@@ -270,7 +295,7 @@ class EngineDriver:
             step = core.finish_step(message)
             if stats.is_on:
                 entry = iteration_stats(core, self._traffic, step, self._settings)
-                entry.worker = self._address
+                entry.worker = self.address
                 stats.record(entry, step.plan, states)
         raise ConnectionError("the worker ended the step stream")
 

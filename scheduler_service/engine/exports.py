@@ -1,14 +1,47 @@
 """Keeps prompts' blocks in one worker's host pool, for other workers to fetch."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import NamedTuple, Protocol
 
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.kv.manager import KvManager
+
+
+class Loan(NamedTuple):
+    """Host blocks that a worker keeps while another reads them."""
+
+    address: str
+    fencing_token: int
+    after_transfer: int  # The blocks are filled once this transfer is complete.
+    host_blocks: list[dict[bytes, int]]  # by cache group, and then by hash
+
+    def read_request(self, group: int, host_blocks: list[int]) -> worker_pb2.ReadBlocksRequest:
+        return worker_pb2.ReadBlocksRequest(
+            fencing_token=self.fencing_token,
+            group=group,
+            host_block_ids=pack_ints(host_blocks),
+            after_transfer=self.after_transfer,
+        )
+
+
+class BlockSource(Protocol):
+    """Another worker's blocks, whichever process its engine runs in."""
+
+    @property
+    def address(self) -> str: ...
+
+    def release(self, tenant: str, hold_id: int) -> None: ...
+
+    def borrow(self, hashes: list[bytes]) -> AbstractAsyncContextManager[Loan | None]:
+        """Lends the longest cached prefix's blocks, or gives None if the engine has ended."""
+
+
+class BlockHolder(BlockSource, Protocol):
+    def has(self, tenant: str, hold_id: int) -> bool: ...
 
 
 class Exports:
@@ -59,20 +92,16 @@ class Exports:
             for group, own in zip(kv.groups, staged, strict=True):
                 group.host.release(list(own.values()), 0)
 
-    def read_request(self, group: int, host_blocks: list[int]) -> worker_pb2.ReadBlocksRequest:
-        """Returns the request with which another worker reads blocks that are lent."""
-        return worker_pb2.ReadBlocksRequest(
-            fencing_token=self._fencing_token,
-            group=group,
-            host_block_ids=pack_ints(host_blocks),
-            after_transfer=self._kv.transfers.last_number,
-        )
+    @asynccontextmanager
+    async def borrow(self, hashes: list[bytes]) -> AsyncIterator[Loan | None]:
+        with self.lend(hashes) as staged:
+            yield Loan(self.address, self._fencing_token, self._kv.transfers.last_number, staged)
 
 
 class Claim(NamedTuple):
     """Says where a prompt's blocks are held. The claimant fetches them by its own hashes."""
 
-    source: Exports
+    source: BlockSource
     tenant: str
     hold_id: int
 

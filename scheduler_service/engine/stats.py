@@ -17,6 +17,9 @@ from scheduler_service.peft.cache.cache import AdapterCache
 
 _PAGE_BYTES = 1 << 20
 
+# This describes a step, and if they are kept, each tenant's requests during it.
+StepStats = tuple[pb.IterationStats, dict[str, pb.IterationStats]]
+
 
 class StatsLog:
     """Keeps the latest steps of all workers for GetStats. A tenant sees only its own requests."""
@@ -34,14 +37,25 @@ class StatsLog:
     def record(
         self, stats: pb.IterationStats, step: StepPlan, states: Iterable[RequestState]
     ) -> None:
-        self._last_iteration = stats.iteration = self._last_iteration + 1
-        self._steps.append(stats)
+        by_tenant: dict[str, pb.IterationStats] = defaultdict(pb.IterationStats)
         if self.has_requests:
             scheduled = {sequence.stats for sequence in step.scheduled_tokens}
-            by_tenant: dict[str, pb.IterationStats] = defaultdict(pb.IterationStats)
             for state in states:
                 by_tenant[state.request.tenant].requests.append(_describe(state, scheduled))
-            self._requests.append(dict(by_tenant))
+        self.add(stats, dict(by_tenant))
+
+    def add(self, stats: pb.IterationStats, by_tenant: dict[str, pb.IterationStats]) -> None:
+        self._last_iteration = stats.iteration = self._last_iteration + 1
+        self._steps.append(stats)
+        self._requests.append(by_tenant)
+
+    def take(self) -> list[StepStats]:
+        """Removes and returns all the steps, for the log of another process."""
+        by_tenant = [{} for _ in range(len(self._steps) - len(self._requests))] + [*self._requests]
+        steps = list(zip(self._steps, by_tenant, strict=True))
+        self._steps.clear()
+        self._requests.clear()
+        return steps
 
     def page(self, request: pb.GetStatsRequest) -> pb.GetStatsResponse:
         response, num_bytes = pb.GetStatsResponse(), 0

@@ -40,6 +40,23 @@ class EventLog:
         """Records that a block went from one (cache level, priority) pair to another."""
         self._changes.append((group, "updated", (block_hash, *old, *new)))
 
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes)
+
+    def net_changes(self) -> tuple[list[tuple[int, bytes]], list[tuple[int, bytes]]]:
+        """Lists, by group and hash, the blocks that the changes leave cached, and the others."""
+        is_cached = {
+            (group, details[0] if kind == "stored" else details): kind == "stored"
+            for group, kind, details in self._changes
+            if kind != "updated"
+        }
+        stored = [key for key, it in is_cached.items() if it]
+        return stored, [key for key, it in is_cached.items() if not it]
+
+    def clear(self) -> None:
+        self._changes = []
+
     def take(self) -> list[pb.KvEventBatch]:
         changes, self._changes = self._changes, []
         batches = list(self._batches(changes))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 import secrets
 import tempfile
@@ -37,6 +38,8 @@ _CLEAN_UPS = tuple(
 )
 # A call cannot be interrupted, and this bounds its time and its memory.
 _MAX_BATCH_CHARS = 1 << 18
+# These attributes hold caches or processes, which each process has for itself.
+_REBUILT = ("chat", "text_of", "plain_text_of", "_windows", "_known_bytes", "_marked_encoder")
 _NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE spells a printable byte as itself, and the others as characters from 256 up.
@@ -139,7 +142,20 @@ class Tokenizer:
         self._mark = f"\0{secrets.token_hex(6)}"
         variables = dict(wrapper.special_tokens_map)
         setup = RendererSetup(variables, special, markup, self._mark, trusts_chat_text)
-        self.chat = ChatRenderer(setup, wrapper.chat_template, chat_template)
+        self._chat_arguments = setup, wrapper.chat_template, chat_template
+        self.chat = ChatRenderer(*self._chat_arguments)
+
+    def export(self) -> bytes:
+        """Packs the tokenizer for an engine process, which then need not import transformers."""
+        return pickle.dumps({name: it for name, it in vars(self).items() if name not in _REBUILT})
+
+    @classmethod
+    def restore(cls, exported: bytes) -> "Tokenizer":
+        own = cls.__new__(cls)
+        vars(own).update(pickle.loads(exported))
+        own._index_added_tokens()
+        own.chat = ChatRenderer(*own._chat_arguments)
+        return own
 
     def _index_added_tokens(self) -> tuple[list[str], list[str]]:
         """Sets all that depends on the added tokens. Returns the special ones and the markup."""

@@ -23,11 +23,11 @@ StartTimer = Callable[[float, Callable[[], None]], Timer]
 class LogitsCallbacks:
     """Tracks the logits that one request has sent to its client, and the time left to answer."""
 
-    def __init__(self, max_seconds: float, start_timer: StartTimer) -> None:
+    def __init__(self, max_seconds: float, start_timer: StartTimer, first_id: int = 1) -> None:
         self.unsent: deque[pb.LogitsCallback] = deque()
         self._max_seconds = max_seconds
         self._start_timer = start_timer
-        self._ids = count(1)
+        self._ids = count(first_id)
         self._open: dict[int, tuple[Sequence, int, Timer]] = {}
 
     def ask(

@@ -205,7 +205,8 @@ class LocalRequest:
             response.metrics.CopyFrom(state.timeline.metrics(self.stats))
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
-        assert self._state.callbacks
+        if not self._state.callbacks:
+            raise OctavoError.invalid("callback_results", "the request has no logits_callback")
         sequence = self._state.callbacks.settle(result)
         self._queues.resample(sequence, result.logits)
 

@@ -36,6 +36,8 @@ class RelayedRequest:
     logits count against the tenant's backlog. This is the request state's `OutputSource`.
     """
 
+    num_generated = 0  # The peer times the tokens, so their number is not needed here.
+
     def __init__(self, state: "RequestState", handle: RelayHandle) -> None:
         request, received = state.request, state.request.resume.sequences
         self.has_started = False
@@ -71,7 +73,7 @@ class RelayedRequest:
         if num_bytes := response.ByteSize():
             if not self._pieces or self._pieces[-1].num_bytes + num_bytes > _PIECE_BYTES:
                 self._pieces.append(_Piece(pb.GenerateResponse(), 0))
-            _append(self._pieces[-1].response, response)
+            append_response(self._pieces[-1].response, response)
             self._pieces[-1].num_bytes += num_bytes
         return state.complete() if is_last else state.on_output()
 
@@ -97,7 +99,7 @@ class RelayedRequest:
         num_bytes, pieces = 0, self._pieces
         while pieces and (not num_bytes or num_bytes + pieces[0].num_bytes <= max_bytes):
             num_bytes += pieces[0].num_bytes
-            _append(response, pieces.popleft().response)
+            append_response(response, pieces.popleft().response)
         return num_bytes
 
     def on_logits_sent(self) -> None:
@@ -171,13 +173,15 @@ class RelayedRequest:
                 self._pieces.remove(piece)
 
 
-def _append(whole: pb.GenerateResponse, part: pb.GenerateResponse) -> None:
+def append_response(whole: pb.GenerateResponse, part: pb.GenerateResponse) -> None:
     """Merges `part` into `whole`, which keeps one output for each index. This may empty `part`."""
     if whole.outputs:
         known = {output.index: output for output in whole.outputs}
         for output in part.outputs:
             if (earlier := known.get(output.index)) is None:
                 whole.outputs.append(output)
+            elif output.HasField("beam_score"):
+                earlier.CopyFrom(output)
             else:
                 text = earlier.text + output.text
                 earlier.MergeFrom(output)

@@ -1,7 +1,7 @@
 """A request as its client sees it: whether it has ended, and the responses that are due.
 
-Its output comes from a `LocalRequest`, if one of this scheduler's workers runs it, or from a
-`RelayedRequest`, if a peer does. After a failure it may change from one to the other.
+Its output comes from a `LocalRequest` if this process runs it, from a `ForwardedRequest` if an
+engine process does, and from a `RelayedRequest` if a peer does. After a failure that may change.
 """
 
 from collections import abc
@@ -12,14 +12,16 @@ from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2, request_pb2, usage_pb2
 from octavo_api.v1 import response_pb2 as pb
 from octavo_api.wire.multiplex import NewTokens
-from octavo_api.wire.resume import ResumeState, has_logits
+from octavo_api.wire.resume import has_logits
 from octavo_api.wire.scoring import is_pooled
 from scheduler_service.batching.sequence import RequestStats, Sequence
 from scheduler_service.model.served_model import ServedModel
 from scheduler_service.output.callbacks import LogitsCallbacks
+from scheduler_service.output.forwarded import ClientStream
 from scheduler_service.output.local import LocalRequest
 from scheduler_service.output.logits import Backlog, EncoderResults, LogitsQueue
-from scheduler_service.output.relayed import RelayedRequest, RelayHandle
+from scheduler_service.output.relayed import RelayedRequest, RelayHandle, append_response
+from scheduler_service.output.sent import SentOutput
 from scheduler_service.output.timeline import Timeline
 
 # A response may exceed this by a beam or a chunk of logits, and stays under gRPC's default 4 MiB.
@@ -37,6 +39,9 @@ class OutputSource(Protocol):
 
     @property
     def num_output_tokens(self) -> int: ...
+
+    @property
+    def num_generated(self) -> int: ...
 
     @property
     def finish_reason(self) -> pb.FinishReason.ValueType: ...
@@ -95,6 +100,13 @@ class RequestState:
         self.stream_id = b""
         self.rate_limits: usage_pb2.RateLimits | None = None
         self.sent_usage: pb.Usage | None = None
+        # An engine process's output goes by this stream, under this tag.
+        self.stream: ClientStream | None = None
+        self.tag = 0
+        # This is set if no peer could continue the request, since it has been sent logits.
+        self.must_stay_here = False
+        # Callbacks up to this id were made by an engine that the request has left.
+        self.last_stale_callback = 0
         self.callbacks = callbacks
         self.logits = LogitsQueue(backlog, model.config.vocab_size_padded)
         self.encoder_results = None
@@ -105,7 +117,9 @@ class RequestState:
         self._has_client_id = request.HasField("client_id")
         self._is_origin_due = True
         self._is_usage_due = False
-        self._resume_state: ResumeState | None = None
+        self._resume_state: SentOutput | None = None
+        # This is the stream of a call that has no other request, which `take_response` reads.
+        self._own_stream: ClientStream | None = None
 
     @property
     def has_started(self) -> bool:
@@ -114,16 +128,26 @@ class RequestState:
 
     @property
     def was_relayed(self) -> bool:
+        return isinstance(self._source, RelayedRequest)
+
+    @property
+    def ran_elsewhere(self) -> bool:
+        """Whether a peer or an engine process has had the request, since it was last rewound."""
         return self._source is not self.local
 
     @property
     def can_rewind(self) -> bool:
         is_tied = self._source.has_started and has_logits(self.request)
-        return self._resume_state is not None and not is_tied
+        return self._resume_state is not None and not (is_tied or self.must_stay_here)
 
     @property
     def num_output_tokens(self) -> int:
         return self._source.num_output_tokens
+
+    @property
+    def num_generated(self) -> int:
+        """The length of the longest output, where one of this scheduler's workers made it."""
+        return self._source.num_generated
 
     @property
     def finish_reason(self) -> pb.FinishReason.ValueType:
@@ -137,6 +161,7 @@ class RequestState:
             or self._source.has_unsent
             or self.logits.chunks
             or self.encoder_results
+            or (self._own_stream and self._own_stream.messages)
         )
 
     def sent_token_ids(self) -> dict[int, abc.Sequence[int]]:
@@ -157,9 +182,21 @@ class RequestState:
         self._source = relayed = RelayedRequest(self, handle)
         return relayed
 
-    def keep_resume_state(self) -> None:
+    def run_in_process(self, source: OutputSource, first: Sequence) -> None:
+        """Notes that an engine process runs the request. `first` holds the prompt."""
+        self.num_prompt_tokens = first.num_prompt_tokens + sum(map(len, first.later_prompts))
+        self.num_encoder_tokens = sum(it.num_tokens for it in first.request_encodings)
+        self._source = source
+
+    def client_stream(self) -> ClientStream:
+        if not self.stream:
+            self.stream = self._own_stream = ClientStream(self.on_output, is_multiplexed=False)
+        return self.stream
+
+    def keep_resume_state(self) -> SentOutput:
         """Starts recording what the client is sent, which `rewind` needs."""
-        self._resume_state = self._resume_state or ResumeState(self.request)
+        self._resume_state = self._resume_state or SentOutput(self.request)
+        return self._resume_state
 
     def rewind(self) -> None:
         """Drops the output that the client lacks, and makes `request` resume from what it has."""
@@ -170,11 +207,9 @@ class RequestState:
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
         """Takes the client's answer to a logits callback. A bad answer fails the request."""
-        if self.has_ended:
+        if self.has_ended or 0 < result.callback_id <= self.last_stale_callback:
             return
         try:
-            if not self.callbacks:
-                raise OctavoError.invalid("callback_results", "the request has no logits_callback")
             self._source.answer(result)
         except OctavoError as error:
             self.fail(error)
@@ -189,6 +224,11 @@ class RequestState:
         self._is_usage_due = True
         self._end()
 
+    def end_with(self, sent_usage: pb.Usage | None) -> None:
+        """Ends a request for which this process has no last response to write."""
+        self.sent_usage = sent_usage
+        self._end()
+
     def fail(self, error: OctavoError) -> None:
         if not self.has_ended:
             self._source.abandon()
@@ -198,7 +238,7 @@ class RequestState:
     def close(self) -> None:
         """Stops the request if it still runs, and frees the output that nobody will take."""
         self._source.close()
-        if self.was_relayed:
+        if self.ran_elsewhere:
             self.local.close()
         self.logits.close()
         if self.encoder_results is not None:
@@ -214,6 +254,15 @@ class RequestState:
 
     def take_response(self, response: pb.GenerateResponse, max_bytes: int = RESPONSE_BYTES) -> int:
         """Moves unsent output into the response, and returns roughly how many bytes that was."""
+        if not ((stream := self._own_stream) and stream.messages):
+            return self._take_from_source(response, max_bytes)
+        num_bytes = stream.move(response, max_bytes)
+        if not stream.messages and self.has_response:
+            num_bytes += self._take_from_source(rest := pb.GenerateResponse(), max_bytes)
+            append_response(response, rest)
+        return num_bytes
+
+    def _take_from_source(self, response: pb.GenerateResponse, max_bytes: int) -> int:
         source, logits = self._source, self.logits
         num_bytes = source.move(response, max_bytes)
         # A client gets a token before that token's logits.

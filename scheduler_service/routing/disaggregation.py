@@ -7,12 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from octavo_api.v1 import request_pb2 as pb
-from octavo_api.v1.response_pb2 import FINISH_REASON_LENGTH
 from octavo_api.wire.options import RequestFeature, allows
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.batching.step import Progress
-from scheduler_service.engine.driver import EngineDriver
 from scheduler_service.engine.exports import Claim
+from scheduler_service.engine.interface import Engine
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import Target, TargetPool
 
@@ -31,14 +29,14 @@ class RolePools(TargetPool):
         self.num_with_roles = 0
 
     def add(self, target: Target) -> None:
-        assert isinstance(target, EngineDriver)
+        assert isinstance(target, Engine)
         super().add(target)
         self.num_with_roles += target.role != "both"
         for pool in self._pools_of(target):
             pool.add(target)
 
     def remove(self, target: Target) -> None:
-        assert isinstance(target, EngineDriver)
+        assert isinstance(target, Engine)
         super().remove(target)
         self.num_with_roles -= target.role != "both"
         for pool in self._pools_of(target):
@@ -47,11 +45,11 @@ class RolePools(TargetPool):
     def find_claim(self, tenant: str, hold_id: int) -> Claim | None:
         """Finds a hold by its id. Clients never name a worker, so only leased ones are dialled."""
         for target in self.targets:
-            if isinstance(target, EngineDriver) and target.exports.has(tenant, hold_id):
+            if isinstance(target, Engine) and target.exports.has(tenant, hold_id):
                 return Claim(target.exports, tenant, hold_id)
         return None
 
-    def _pools_of(self, engine: EngineDriver) -> list[TargetPool]:
+    def _pools_of(self, engine: Engine) -> list[TargetPool]:
         pools = [] if engine.role == "generation" else [self.for_prefill]
         if engine.role != "context":
             pools += [self.for_decode, *[self.receivers] * engine.has_host_pool]
@@ -87,14 +85,10 @@ class Disaggregator:
             wanted = [pools.for_decode]
         return next((pool for pool in wanted if pool.is_live), pools)
 
-    def submit(
-        self, engine: EngineDriver, state: RequestState, engine_request: EngineRequest
-    ) -> None:
+    def submit(self, engine: Engine, state: RequestState, engine_request: EngineRequest) -> None:
         request = state.request
-        claim = after_prefill = None
-        if request.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY:
-            after_prefill = partial(_hold_for_client, engine, state)
-        elif request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
+        claim = choose_decoder = None
+        if request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
             claim = self._pools.find_claim(request.tenant, request.context_phase_params.hold_id)
             if claim and (claim.source is engine.exports or not engine.has_host_pool):
                 claim.release()
@@ -104,57 +98,28 @@ class Disaggregator:
             and engine.has_host_pool
             and self._should_split(state, engine_request, engine.info.tokens_per_block)
         ):
-            after_prefill = partial(self._hand_over, engine, state, engine_request)
-        engine.submit(state, engine_request, claim, after_prefill)
+            choose_decoder = partial(self._choose_decoder, engine, engine_request)
+        engine.submit(state, engine_request, claim, choose_decoder)
 
     def _should_split(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int
     ) -> bool:
         request = state.request
-        if request.request_type or state.local.num_generated or request.resume.sequences:
+        if request.request_type or state.num_generated or request.resume.sequences:
             return False
         # Only full blocks are transferred.
         has_blocks = engine_request.first.num_prompt_tokens >= tokens_per_block
         can_transfer = has_blocks and self._pools.receivers.is_live
         return can_transfer and allows(request, RequestFeature.DISAGGREGATION)
 
-    def _hand_over(
-        self,
-        source: EngineDriver,
-        state: RequestState,
-        engine_request: EngineRequest,
-        progress: Progress,
-    ) -> None:
-        """Moves a request to a decode worker. If none can take it, it goes on where it is."""
-        if state.has_ended:
-            return
+    def _choose_decoder(self, source: Engine, engine_request: EngineRequest) -> Engine | None:
         target = self._choose(engine_request, self._pools.receivers)
-        if (
-            isinstance(target, EngineDriver)
-            and target is not source
-            and _fits(engine_request, target)
-        ):
-            claim = source.exports.hold(progress.sequence)
-            state.local.leave()
-            target.submit(state, engine_request, claim)
+        if isinstance(target, Engine) and target is not source and _fits(engine_request, target):
+            return target
+        return None
 
 
-def _hold_for_client(engine: EngineDriver, state: RequestState, progress: Progress) -> None:
-    """Holds a prefill-only request's blocks, and adds their id to the response not yet sent."""
-    if state.error:
-        return
-    params = pb.ContextPhaseParams(
-        first_token_id=progress.token_ids[0], first_logprob=progress.logprobs[0]
-    )
-    if adapter := progress.sequence.adapter:
-        params.adapter_digest = adapter.digest
-    # After any other ending, there is nothing left to generate.
-    if state.finish_reason == FINISH_REASON_LENGTH:
-        params.hold_id = engine.exports.hold(progress.sequence).hold_id
-    state.local.context_phase_params = params
-
-
-def _fits(engine_request: EngineRequest, engine: EngineDriver) -> bool:
+def _fits(engine_request: EngineRequest, engine: Engine) -> bool:
     """Checks a request against a worker, since a smaller one may have joined after validation."""
     info = engine.info
     return (

@@ -12,7 +12,8 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
-from scheduler_service.engine.driver import Displaced, EngineDriver
+from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.interface import Displaced, Engine
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.disaggregation import Disaggregator, RolePools
@@ -66,10 +67,10 @@ class Dispatcher:
         target = self._choose(engine_request, self._may_relay(state), among)
         if target is None:
             raise self._unavailable()
-        if state.was_relayed or (state.has_started and not isinstance(target, EngineDriver)):
+        if state.ran_elsewhere or (state.has_started and not isinstance(target, EngineDriver)):
             state.rewind()
             engine_request = self._renew(engine_request, state.request)
-        if among and isinstance(target, EngineDriver):
+        if among and isinstance(target, Engine):
             self._disaggregator.submit(target, state, engine_request)
         else:
             target.submit(state, engine_request)
@@ -103,7 +104,7 @@ class Dispatcher:
 
     def _may_relay(self, state: RequestState) -> bool:
         request = state.request
-        if not (self.router.remote.targets and state.can_rewind):
+        if request.is_relayed or not (self.router.remote.targets and state.can_rewind):
             return False
         if request.ByteSize() > MAX_REQUEST_BYTES:
             return False

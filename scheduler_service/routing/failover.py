@@ -13,7 +13,7 @@ import grpc
 from octavo_api.errors import OctavoError
 from octavo_api.wire.limits import MAX_PIPELINE_DEPTH
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.engine.driver import Displaced
+from scheduler_service.engine.interface import Displaced
 from scheduler_service.output.request_state import RequestState
 
 # A whole batch is lost with the request that killed its worker. So after this many losses in a row,
@@ -135,4 +135,4 @@ class Failover:
 def _progress(state: RequestState) -> int:
     """Counts a request's generated tokens, including a beam's, which are not yet output."""
     lengths = (len(it.token_ids) - it.num_prompt_tokens for it in state.local.sequences)
-    return max([state.num_output_tokens, *lengths])
+    return max([state.num_output_tokens, state.num_generated, *lengths])

@@ -50,7 +50,7 @@ class RequestTelemetry:
             metrics.request.observe(times.last_token_time - times.arrival_time)
         if times.num_yields:
             metrics.tokens_per_step.observe(times.tokens_per_step)
-        if (num_later := state.local.num_generated - 1) > 0:
+        if (num_later := state.num_generated - 1) > 0:
             metrics.per_token.observe((times.last_token_time - times.first_token_time) / num_later)
         if times.first_scheduled_time and (state.model.encoder or is_pooled(state.request)):
             self._note_encoding(state, outcome)

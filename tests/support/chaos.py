@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from octavo import AsyncClient, Client, Completion, OctavoError
 from octavo.bench.vocabulary import write_tokenizer
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import tiny_model
-from tests.support.programs import OCTAVO, Program, free_port, start_worker
+from tests.support.programs import OCTAVO, Program, child_services, free_port, start_worker
 from tests.support.redis import RedisServer
 from tests.support.serving import random_prompts, wait_for
 
@@ -87,6 +88,12 @@ class Fleet(ExitStack):
         wait_for(lambda: count() > before, "the watchdog")
         worker.process.send_signal(signal.SIGCONT)
 
+    def kill_engine(self, random):
+        self._lose_engine(random, signal.SIGKILL)
+
+    def freeze_engine(self, random):
+        self._lose_engine(random, signal.SIGSTOP)
+
     def kill_scheduler(self, random):
         index = random.randrange(2)
         self.kill_times.append(time.monotonic())
@@ -114,6 +121,18 @@ class Fleet(ExitStack):
             self._busy_worker(random)
             assert self._end(worker, signal.SIGTERM) == 0
             self.wait_until_whole()
+
+    def _lose_engine(self, random, number):
+        """Signals the engine process of a busy worker, and waits for its scheduler to notice."""
+        address = self._busy_worker(random).wait_until_ready()
+        holders = [i for i in range(2) if address in {w.address for w in self.held(i)}]
+        # The worker may just have been given up, and then any engine process will do.
+        scheduler = self.schedulers[holders[0] if holders else 0]
+        pids = re.findall(rf"worker {address} has engine process (\d+)", scheduler.output)
+        engines = child_services(scheduler.process.pid, "scheduler_service.processes")
+        engine = next((it for it in engines if [str(it.pid)] == pids[-1:]), engines[0])
+        engine.send_signal(number)
+        wait_for(lambda: not engine.is_running(), "the scheduler to reap its engine process")
 
     def _busy_worker(self, random):
         def find():

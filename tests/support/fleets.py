@@ -63,7 +63,8 @@ class SimulatedFleet(ExitStack):
         self.callback(lambda: [self.stop_worker(worker) for worker in list(self._workers)])
 
     def add_scheduler(self, **values):
-        return Scheduler(self, redis=self.redis.url, **values)
+        """All of its engines share one process, since each takes a second to start."""
+        return Scheduler(self, redis=self.redis.url, engine_processes=1, **values)
 
     def add_worker(self, step_seconds=0.002, **changes):
         info = describe()

@@ -128,6 +128,15 @@ def start_scheduler(worker_address, *flags):
     return Program(*OCTAVO, "scheduler", "--port", 0, "--worker-address", worker_address, *flags)
 
 
+def child_services(pid, package):
+    """A service's engine processes or gateway processes, oldest first."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.Error):
+            found += [child] * (package in child.cmdline())
+    return sorted(found, key=lambda child: child.create_time())
+
+
 def has_ended(process):
     """An orphan stays a zombie where, as in many containers, nothing collects it."""
     with suppress(psutil.NoSuchProcess):

@@ -383,6 +383,7 @@ def _may_have_tokenizer(model: Path) -> bool:
 
 def _gateway_values(values: dict[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {"http_port": 0} if values["port"] == 0 else {}
+    own["gateway_processes"] = select(LaunchSettings, values).workers
     own |= values
     if own.get("host", "").startswith("unix:"):
         own["host"] += ".http"

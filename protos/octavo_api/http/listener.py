@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -16,6 +17,40 @@ _IDLE_SECONDS = 630
 # This is long enough for open requests to send their errors.
 _SHUTDOWN_SECONDS = 1.0
 _BACKLOG = 4096
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """Returns a listening socket. An error tells the user to change the port with `flag`."""
+    try:
+        if host.startswith("unix:"):
+            return _bind_path(Path(host.removeprefix("unix:")))
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            (host.strip("[]"), port),
+            family=family,
+            backlog=_BACKLOG,
+            dualstack_ipv6=family == socket.AF_INET6,
+        )
+    except OSError as error:
+        raise ListenError(
+            f"cannot listen on {join_address(host, port)}: {error.strerror}. "
+            f"Choose another with {flag} or --host."
+        ) from None
+
+
+def _bind_path(path: Path) -> socket.socket:
+    if path.is_socket():
+        path.unlink()
+    bound = socket.socket(socket.AF_UNIX)
+    bound.bind(str(path))
+    bound.listen(_BACKLOG)
+    return bound
+
+
+def url_of(bound: socket.socket, host: str, context: ssl.SSLContext | None) -> str:
+    if bound.family == socket.AF_UNIX:
+        return host
+    return f"{'https' if context else 'http'}://{join_address(host, bound.getsockname()[1])}"
 
 
 class HttpListener:
@@ -31,26 +66,21 @@ class HttpListener:
 
     async def start(self, host: str, port: int, context: ssl.SSLContext | None, flag: str) -> str:
         """Returns the URL. An error tells the user to change the port with `flag`."""
+        await self.accept(bound := bind(host, port, flag), context)
+        return url_of(bound, host, context)
+
+    async def accept(self, bound: socket.socket, context: ssl.SSLContext | None) -> None:
+        """Serves the connections of a listening socket, which other processes may accept too."""
         await self._runner.setup()
         assert self._runner.server
         connect = partial(_Connection, self._runner.server, self._header_seconds)
         loop = asyncio.get_running_loop()
-        try:
-            if host.startswith("unix:"):
-                path = host.removeprefix("unix:")
-                self._server = await loop.create_unix_server(connect, path, backlog=_BACKLOG)
-                return host
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            bound = socket.create_server(
-                (host.strip("[]"), port), family=family, dualstack_ipv6=family == socket.AF_INET6
+        if bound.family == socket.AF_UNIX:
+            self._server = await loop.create_unix_server(connect, sock=bound, backlog=_BACKLOG)
+        else:
+            self._server = await loop.create_server(
+                connect, sock=bound, backlog=_BACKLOG, ssl=context
             )
-        except OSError as error:
-            raise ListenError(
-                f"cannot listen on {join_address(host, port)}: {error.strerror}. "
-                f"Choose another with {flag} or --host."
-            ) from None
-        self._server = await loop.create_server(connect, sock=bound, backlog=_BACKLOG, ssl=context)
-        return f"{'https' if context else 'http'}://{join_address(host, bound.getsockname()[1])}"
 
     async def close(self) -> None:
         if self._server:

@@ -83,6 +83,15 @@ class GatewaySettings:
         f"HTTP port; 0 picks a free one. Default: {DEFAULT_HTTP_PORT}, or 0 with --port 0.",
         range=(0, 65535),
     )
+    gateway_processes: int | None = setting(
+        None,
+        "Processes that serve HTTP, all on one port. Default: 1, or --workers for `octavo serve`.",
+        range=(1, 256),
+    )
+    spread_requests: bool = setting(
+        False,
+        "Send requests to every scheduler that --server names or leads to, and not just to one.",
+    )
     generation_config: str = setting(
         "auto",
         "Where sampling defaults come from: auto for the model's generation_config.json, none for "

@@ -6,6 +6,7 @@ from octavo_api.settings.setting import setting
 
 DEFAULT_WORKER_PORT = 50061
 DEFAULT_WORKER_ADDRESS = f"127.0.0.1:{DEFAULT_WORKER_PORT}"
+DEFAULT_ENGINE_PROCESSES = 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,13 @@ class RoutingSettings(AdvertSettings):
         "cache-aware",
         "How a worker is chosen: cache-aware (by prefix, adapter and load) or round-robin.",
         pattern="cache-aware|round-robin",
+    )
+    engine_processes: int | None = setting(
+        None,
+        "Most processes that plan the workers' steps and write their output. 0 leaves that to the "
+        f"scheduler's main process. Default: one for each worker, up to {DEFAULT_ENGINE_PROCESSES}"
+        ", or 0 if only one worker is named.",
+        range=(0, 4096),
     )
 
 

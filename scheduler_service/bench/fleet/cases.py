@@ -11,6 +11,7 @@ from scheduler_service.bench.fleet.simulated_fleet import Totals, start_fleet
 from scheduler_service.bench.fleet.worker import VOCAB_SIZE
 
 Figures = dict[str, float]
+Case = Callable[[], Awaitable[Figures]]
 
 
 def requests(
@@ -46,9 +47,12 @@ async def hot_prefix() -> Figures:
 
 
 async def drive(num_workers: int, streams_per_worker: int) -> Figures:
-    """Measures the scheduler's CPU time, with prompts of 256 tokens and outputs of about 128."""
+    """Measures the CPU time of a scheduler without engine processes, which is one core's limit.
+
+    Prompts have 256 tokens, and outputs about 128.
+    """
     concurrency = num_workers * streams_per_worker
-    async with start_fleet(num_workers, 8192) as fleet:
+    async with start_fleet(num_workers, 8192, engine_processes=0) as fleet:
         await fleet.wait_until_idle()
         totals = await fleet.run(requests(4 * concurrency, 1, 0, 256, 128), concurrency)
     num_tokens = sum(totals.tokens_by_worker)
@@ -70,7 +74,7 @@ async def routing_cost() -> Figures:
     return {f"us_at_{n}_workers": 1e6 * statistics.median(r[n] for r in rounds) for n in benches}
 
 
-CASES: dict[str, Callable[[], Awaitable[Figures]]] = {
+CASES: dict[str, Case] = {
     "shared prefixes, cache-aware": partial(shared_prefixes, "cache-aware"),
     "shared prefixes, round-robin": partial(shared_prefixes, "round-robin"),
     "hot prefix": hot_prefix,

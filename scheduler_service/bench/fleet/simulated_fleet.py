@@ -3,12 +3,12 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials, open_async_channel
@@ -16,6 +16,7 @@ from octavo_api.runtime import process
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1 import executor_pb2_grpc
 from octavo_api.v1.request_pb2 import GenerateRequest
+from octavo_api.v1.worker_pb2 import GetInfoResponse
 from scheduler_service.bench.fleet.worker import SimulatedWorker, describe
 
 if TYPE_CHECKING:
@@ -80,37 +81,58 @@ class SimulatedFleet:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+async def start_workers(
+    stack: AsyncExitStack,
+    count: int,
+    info: GetInfoResponse,
+    step_seconds: float = 0.01,
+    tokenizer_files: Mapping[str, bytes] | None = None,
+) -> list[SimulatedWorker]:
+    workers = [SimulatedWorker(info, step_seconds, tokenizer_files) for _ in range(count)]
+    for worker in workers:
+        await worker.start()
+        stack.push_async_callback(worker.stop)
+    return workers
+
+
+async def start_service(
+    stack: AsyncExitStack,
+    package: str,
+    values: Mapping[str, Any],
+    variables: Mapping[str, str] | None = None,
+) -> tuple[int, str]:
+    """Returns a service's process id and address once it is ready. The stack stops it."""
+    pipe = asyncio.subprocess.PIPE
+    service = await asyncio.create_subprocess_exec(
+        *process.command(package),
+        env={**os.environ, **process.environment(values, is_supervised=True), **(variables or {})},
+        stdin=pipe,
+        stdout=pipe,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    assert service.stdin and service.stdout
+    stack.push_async_callback(service.communicate)
+    stack.callback(service.stdin.close)
+    log = ""
+    while not (
+        address := process.ready_address(line := (await service.stdout.readline()).decode())
+    ):
+        if not line:
+            raise process.StartupError(f"{package} did not start:\n{log}")
+        log += line
+    return service.pid, address
+
+
 @asynccontextmanager
 async def start_fleet(
-    num_workers: int, num_blocks: int, routing: str = "cache-aware"
+    num_workers: int, num_blocks: int, routing: str = "cache-aware", **settings: Any
 ) -> AsyncIterator[SimulatedFleet]:
     async with AsyncExitStack() as stack:
-        workers = [SimulatedWorker(describe(num_blocks)) for _ in range(num_workers)]
-        for worker in workers:
-            await worker.start()
-            stack.push_async_callback(worker.stop)
+        workers = await start_workers(stack, num_workers, describe(num_blocks))
         values = {"port": 0, "routing": routing, "worker_address": [w.address for w in workers]}
-        pipe = asyncio.subprocess.PIPE
-        scheduler = await asyncio.create_subprocess_exec(
-            *process.command("scheduler_service"),
-            env=os.environ | process.environment(values, is_supervised=True),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-        assert scheduler.stdin and scheduler.stdout
-        stack.push_async_callback(scheduler.communicate)
-        stack.callback(scheduler.stdin.close)
-        log = ""
-        while not (line := (await scheduler.stdout.readline()).decode()).startswith(
-            process.READY_PREFIX
-        ):
-            if not line:
-                raise process.StartupError(f"the scheduler did not start:\n{log}")
-            log += line
-        address = line.removeprefix(process.READY_PREFIX).strip()
+        pid, address = await start_service(stack, "scheduler_service", values | settings)
         channel = await stack.enter_async_context(open_async_channel(address, Credentials()))
-        fleet = SimulatedFleet(executor_pb2_grpc.ExecutorStub(channel), scheduler.pid)
+        fleet = SimulatedFleet(executor_pb2_grpc.ExecutorStub(channel), pid)
         while not all(worker.is_live for worker in await fleet.workers()):
             await asyncio.sleep(0.05)
         yield fleet

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import grpc
@@ -19,6 +19,7 @@ VOCAB_SIZE = 32000
 TOKENS_PER_BLOCK = 16
 _TTL_SECONDS = 10.0
 _MAX_MODEL_LEN = 8192
+_CHUNK_BYTES = 1 << 20
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -75,11 +76,19 @@ class SimulatedBatch:
 
 
 class SimulatedWorker:
-    """Serves the Worker service. Every step takes the same time, whatever it holds."""
+    """Serves the Worker service. Unless `seconds_for` is replaced, steps take equally long."""
 
-    def __init__(self, info: pb.GetInfoResponse, step_seconds: float = 0.01) -> None:
+    def __init__(
+        self,
+        info: pb.GetInfoResponse,
+        step_seconds: float = 0.01,
+        tokenizer_files: Mapping[str, bytes] | None = None,
+    ) -> None:
         self.info = info
-        self.num_leases = 0
+        self.num_leases = self.num_steps = self.num_tokens = 0
+        self._tokenizer_files = tokenizer_files or {}
+        # This gives the time of a step from its number of rows.
+        self.seconds_for: Callable[[int], float] = lambda num_rows: step_seconds
         self._step_seconds = step_seconds
         self._token = time.time_ns()
         self._expires_at = 0.0
@@ -94,7 +103,9 @@ class SimulatedWorker:
         unary = grpc.unary_unary_rpc_method_handler
         handlers = {
             "GetInfo": unary(self._get_info, None, encode),
-            "ReadTokenizer": grpc.unary_stream_rpc_method_handler(self._read_tokenizer),
+            "ReadTokenizer": grpc.unary_stream_rpc_method_handler(
+                self._read_tokenizer, None, encode
+            ),
             "Lease": unary(self._lease, None, encode),
             "Step": grpc.stream_stream_rpc_method_handler(
                 self._run_steps, pb.StepRequest.FromString, encode
@@ -111,7 +122,10 @@ class SimulatedWorker:
         return self.info
 
     async def _read_tokenizer(self, request: bytes, context: Context) -> None:
-        """Sends nothing, because the simulated model has no tokenizer."""
+        for name, data in self._tokenizer_files.items():
+            for start in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[start : start + _CHUNK_BYTES]
+                await context.write(pb.ReadTokenizerResponse(name=name, data=chunk))
 
     async def _lease(self, request: bytes, context: Context) -> pb.LeaseResponse:
         if time.monotonic() < self._expires_at:
@@ -129,6 +143,8 @@ class SimulatedWorker:
             while True:
                 due, response = await results.get()
                 await asyncio.sleep(due - time.monotonic())
+                self.num_steps += 1
+                self.num_tokens += len(unpack_ints(response.token_ids))
                 await context.write(response)
 
         writer, due = asyncio.create_task(answer()), 0.0
@@ -138,7 +154,8 @@ class SimulatedWorker:
                     await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the lease has ended")
                 self._expires_at = time.monotonic() + _TTL_SECONDS
                 if step.slots:
-                    due = max(due, time.monotonic()) + self._step_seconds
+                    seconds = self.seconds_for(len(unpack_ints(step.slots)))
+                    due = max(due, time.monotonic()) + seconds
                     await results.put((due, self._batch.run(step, self._step_seconds)))
         finally:
             _ = writer.cancel() or writer.exception()

@@ -12,9 +12,16 @@ import pytest
 
 from octavo import Client
 from tests.support.chaos import Fleet, Load
+from tests.support.programs import child_services
 from tests.support.usage import counts_of
 
-FAULTS = [Fleet.kill_worker, Fleet.freeze_worker, Fleet.kill_scheduler, Fleet.empty_redis]
+FAULTS = [
+    Fleet.kill_worker,
+    Fleet.freeze_worker,
+    Fleet.kill_engine,
+    Fleet.kill_scheduler,
+    Fleet.empty_redis,
+]
 NUM_FAULTS = int(os.environ.get("CHAOS_FAULTS", 0))
 SOAK_SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", 0))
 # docs/usage.md promises that a killed scheduler loses no more usage than that of this long.
@@ -34,7 +41,8 @@ def test_every_answer_equals_an_undisturbed_one_and_counts_once(fleet):
     faults = [*FAULTS, Fleet.restart_one_of_each]
     if NUM_FAULTS:
         # A rolling restart is five faults' work.
-        faults = random.choices([*FAULTS, Fleet.restart_everything], (5, 5, 5, 4, 1), k=NUM_FAULTS)
+        kinds = [*FAULTS, Fleet.freeze_engine, Fleet.restart_everything]
+        faults = random.choices(kinds, (5, 5, 5, 5, 4, 2, 1), k=NUM_FAULTS)
     with Load(fleet.addresses, lambda: fleet.is_starting) as load:
         for fault in faults:
             load.wait_for_more(3)
@@ -71,6 +79,8 @@ def assert_usage_matches(fleet, load):
 def test_memory_descriptors_and_disk_stay_flat(fleet):
     def measure():
         processes = [psutil.Process(it.process.pid) for it in (*fleet.schedulers, *fleet.workers)]
+        for scheduler in fleet.schedulers:
+            processes += child_services(scheduler.process.pid, "scheduler_service.processes")
         files = [path for path in (fleet.folder / "state").rglob("*") if path.is_file()]
         return {
             "MiB": [process.memory_info().rss >> 20 for process in processes],

@@ -15,6 +15,7 @@ class Request:
 
     def __init__(self):
         self.num_output_tokens, self.has_ended, self.error = 0, False, None
+        self.num_generated = 0
 
     def fail(self, error):
         self.has_ended, self.error = True, error

@@ -9,13 +9,14 @@ from aiohttp.typedefs import Handler
 
 from octavo.gateway.backend.response_store import ResponseStore
 from octavo.gateway.backend.scheduler_client import SchedulerClient
+from octavo.gateway.commons import SharedLimiter, SharedMetrics
 from octavo.gateway.errors import ApiError
 from octavo.gateway.http.access import authorized, tenant_of
 from octavo.gateway.http.admission import RequestLimiter
 from octavo.gateway.http.images import ImageFetcher
 from octavo.gateway.http.origins import OriginPolicy
 from octavo.gateway.http.rate_limits import rate_limit_headers
-from octavo.gateway.http.telemetry import RECORD, RequestRecord, Telemetry
+from octavo.gateway.http.telemetry import RECORD, LocalMetrics, RequestRecord, Telemetry
 from octavo.gateway.operations.context import Call, Services
 from octavo.gateway.operations.runner import run_operation
 from octavo.gateway.routes import PROBES, ROUTES, Probe, Route
@@ -23,6 +24,7 @@ from octavo.openai_api.fields import IGNORED_FIELDS_HEADER
 from octavo_api.auth.authenticator import Authenticator
 from octavo_api.auth.key_files import Right
 from octavo_api.errors import OctavoError
+from octavo_api.runtime.link import Link
 from octavo_api.runtime.process import wait_until
 from octavo_api.settings.core import GatewaySettings
 
@@ -41,9 +43,12 @@ class Gateway:
         authenticator: Authenticator,
         origins: OriginPolicy,
         logs_requests: bool,
+        parent: Link | None = None,
     ) -> None:
-        limiter = RequestLimiter(settings)
-        telemetry = Telemetry(lambda: limiter.num_open, logs_requests)
+        """`parent` leads to what this process shares with others, if it is one of several."""
+        limiter = SharedLimiter(settings, parent) if parent else RequestLimiter(settings)
+        metrics = SharedMetrics(parent) if parent else LocalMetrics(lambda: limiter.num_open)
+        telemetry = Telemetry(metrics, logs_requests)
         images = ImageFetcher(settings)
         self._services = Services(
             settings, scheduler, responses, limiter, telemetry, authenticator, images
@@ -107,6 +112,7 @@ class Gateway:
         runs_model = isinstance(handler, type)
         with ExitStack() as resources:
             ticket = resources.enter_context(self._services.limiter.admit(tenant, runs_model))
+            await self._services.limiter.confirm(tenant, runs_model, resources)
             call = Call(request, self._services, tenant, ticket, resources)
             if isinstance(handler, type):
                 return await run_operation(handler, call)

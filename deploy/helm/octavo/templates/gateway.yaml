@@ -24,6 +24,9 @@ spec:
             {{- if not (hasKey .Values.gateway.settings "resume_seconds") }}
             - {name: OCTAVO_RESUME_SECONDS, value: "60"}
             {{- end }}
+            {{- if not (hasKey .Values.gateway.settings "spread_requests") }}
+            - {name: OCTAVO_SPREAD_REQUESTS, value: "true"}
+            {{- end }}
           args: [gateway, --server, "{{ include "octavo.name" . }}-scheduler:50051"]
           ports: [{name: http, containerPort: 8000}]
           startupProbe:

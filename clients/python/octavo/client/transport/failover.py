@@ -93,6 +93,10 @@ class FailoverTransport:
         self._connection: Connection | None = None
         self._failure: OctavoError | None = None
 
+    @property
+    def num_open(self) -> int:
+        return len(self._entries)
+
     def connection(self) -> Connection:
         """Returns the connection for new requests, and opens one if the last was retired."""
         if self._connection and self._connection.call.has_failed.is_set():

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
+import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 import grpc
@@ -12,6 +14,7 @@ from octavo.client.transport.errors import octavo_errors
 from octavo.client.transport.failover import FailoverTransport
 from octavo.client.transport.servers import Servers
 from octavo.gateway.backend.served_model import ServedModel
+from octavo.gateway.backend.spreading import Member, SchedulerSet
 from octavo.gateway.errors import ApiError
 from octavo_api.errors import OctavoError
 from octavo_api.rpc.channels import Credentials
@@ -52,6 +55,7 @@ class SchedulerClient:
         self._settings = settings
         self._transport = FailoverTransport(self._servers)
         self._bulk_transport = FailoverTransport(self._servers)
+        self._others = SchedulerSet(self._servers)
         self._backend: Backend | None = None
         self._problem = "connecting"
 
@@ -59,21 +63,28 @@ class SchedulerClient:
         """Returns the current backend, or raises a 503 if no scheduler is connected."""
         if not self._backend:
             raise ApiError(503, f"the scheduler is not ready: {self._problem}")
+        if members := self._members():
+            # Without the random tie-break, an idle gateway would use only one scheduler.
+            least_busy = min(members, key=lambda it: it.transport.num_open + random.random())
+            return self._backend._replace(transport=least_busy.transport)
         return self._backend
 
     async def run(self) -> NoReturn:
         """Keeps a scheduler connected until it is cancelled."""
         backoff = Backoff(*_RETRY_SECONDS)
+        is_spread = self._settings.spread_requests
+        searching = asyncio.create_task(self._others.run()) if is_spread else None
         try:
             while True:
                 await self._follow()
                 await asyncio.sleep(backoff.next_pause())
         finally:
+            if searching:
+                searching.cancel()
             self._backend = None
             stopping = OctavoError(grpc.StatusCode.UNAVAILABLE, "the gateway is stopping")
-            await asyncio.gather(
-                self._transport.close(stopping), self._bulk_transport.close(stopping)
-            )
+            parts = (self._transport, self._bulk_transport, self._others)
+            await asyncio.gather(*(part.close(stopping) for part in parts))
 
     async def status(self) -> pb.GetStatusResponse:
         return await self.call(lambda s: s.GetStatus(pb.GetStatusRequest(), timeout=_PROBE_SECONDS))
@@ -103,6 +114,10 @@ class SchedulerClient:
 
     async def unpin(self, pin_id: int, tenant: str) -> bool:
         request = kv_pb2.UnpinBlocksRequest(tenant=tenant, pin_id=pin_id)
+        for _, connection, _ in self._members():
+            with suppress(OctavoError), connection.held(), octavo_errors():
+                if (await connection.stub.UnpinBlocks(request, timeout=_PROBE_SECONDS)).unpinned:
+                    return True
         return (await self.call(lambda s: s.UnpinBlocks(request, timeout=_CALL_SECONDS))).unpinned
 
     async def adapter_info(self, adapter: str, digest: str, tenant: str) -> pb.GetModelInfoResponse:
@@ -151,6 +166,11 @@ class SchedulerClient:
                     raise
                 num_left -= 1
                 connection.retire()
+
+    def _members(self) -> list[Member]:
+        """Lists the schedulers that requests are spread over. It is empty if they are not."""
+        backend = self._backend
+        return list(self._others.members(backend.model.info.root_hash)) if backend else []
 
     async def _follow(self) -> None:
         """Connects, reads the model's description, and waits until the connection is lost.

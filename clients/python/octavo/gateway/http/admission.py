@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -64,6 +64,12 @@ class RequestLimiter:
         finally:
             ticket.hold(0)
             requests.add(tenant, -1)
+
+    async def confirm(self, tenant: str, runs_model: bool, resources: ExitStack) -> None:
+        """Counts an admitted request against the limit of all the gateway's processes.
+
+        With only one process, `admit` has done that.
+        """
 
     async def read_body(self, request: web.Request, ticket: Ticket) -> bytes:
         if request.headers.get("Content-Encoding", "identity") != "identity":

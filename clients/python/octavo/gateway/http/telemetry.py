@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -59,11 +60,19 @@ class RequestRecord:
 RECORD = web.RequestKey("record", RequestRecord)
 
 
-class Telemetry:
-    def __init__(self, count_open: Callable[[], float], logs_requests: bool) -> None:
+class HttpMetrics(ABC):
+    @abstractmethod
+    def count(self, route: str, status: int, seconds: float) -> None:
+        """Counts a request that has ended."""
+
+    @abstractmethod
+    async def text(self, is_scheduler_up: bool) -> str:
+        """Returns the gateway's metrics in Prometheus's format."""
+
+
+class LocalMetrics(HttpMetrics):
+    def __init__(self, count_open: Callable[[], float]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._logs_requests = logs_requests
-        self._logged_fields: OrderedDict[tuple[str, str], None] = OrderedDict()
         self._registry = registry = CollectorRegistry()
         ProcessCollector("octavo_gateway", registry=registry)
         self._requests = Counter(
@@ -80,10 +89,20 @@ class Telemetry:
         in_progress = Gauge("octavo_http_open_requests", "In progress.", registry=registry)
         in_progress.set_function(count_open)
 
-    def text(self, of_scheduler: str) -> str:
-        """Returns the gateway's Prometheus metrics, followed by the scheduler's."""
-        self._is_up.set(bool(of_scheduler))
-        return generate_latest(self._registry).decode() + of_scheduler
+    def count(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    async def text(self, is_scheduler_up: bool) -> str:
+        self._is_up.set(is_scheduler_up)
+        return generate_latest(self._registry).decode()
+
+
+class Telemetry:
+    def __init__(self, metrics: HttpMetrics, logs_requests: bool) -> None:
+        self.metrics = metrics
+        self._logs_requests = logs_requests
+        self._logged_fields: OrderedDict[tuple[str, str], None] = OrderedDict()
 
     def log_ignored_fields(self, tenant: str, names: list[str]) -> None:
         """Logs each name once for each tenant, while it is among the newest few thousand."""
@@ -100,8 +119,7 @@ class Telemetry:
 
     def report(self, record: RequestRecord) -> None:
         now, span = time.time(), record.span
-        self._requests.labels(record.route, record.status).inc()
-        self._seconds.labels(record.route).observe(now - record.start_time)
+        self.metrics.count(record.route, record.status, now - record.start_time)
         if span:
             attributes = {f"octavo.{name}": value for name, value in record.facts.items()}
             attributes |= {"http.route": record.route, "http.response.status_code": record.status}

@@ -41,4 +41,5 @@ async def metrics(request: web.Request, services: Services) -> web.Response:
         # The header may come from a proxy that checks users, who must not learn of one another.
         of_scheduler = _USAGE_SAMPLE.sub("", of_scheduler)
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=services.telemetry.text(of_scheduler).encode(), headers=headers)
+    own = await services.telemetry.metrics.text(bool(of_scheduler))
+    return web.Response(body=(own + of_scheduler).encode(), headers=headers)
