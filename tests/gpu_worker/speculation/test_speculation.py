@@ -319,7 +319,8 @@ def test_checkpoints_that_cannot_work_are_refused(drafters, tmp_path):
             Engine(drafters.base, **drafters.settings(method) | {"draft_model": str(folder)})
 
     refused("medusa", drafters.base, "no Medusa tensor")
-    refused("medusa", drafters.folder / "eagle", "found no medusa_lm_head.safetensors")
+    (tmp_path / "empty").mkdir()
+    refused("medusa", tmp_path / "empty", "found no medusa_lm_head.safetensors")
     refused("eagle", drafters.base, "num_hidden_layers = 2")
     folder = shutil.copytree(drafters.folder / "eagle", tmp_path / "eagle")
     path = folder / "pytorch_model.bin"
