@@ -20,7 +20,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json")
+_CONFIG_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", "modules.json")
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",

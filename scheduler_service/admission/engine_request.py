@@ -91,7 +91,7 @@ def make_engine_request(
         if encoding:
             raise OctavoError.invalid("lora", "activated LoRA needs a model without an encoder")
         if is_pooled(request):
-            raise OctavoError.invalid("lora", "activated LoRA gives no embeddings or scores")
+            raise OctavoError.invalid("output", "activated LoRA gives no embeddings or scores")
         _activate(blocks, _last_occurrence(token_ids, adapter.generation.invocation_tokens))
     if encoding:
         blocks.encoder_digest, decoder_key = encoder_digests(request.encoder, encoding)

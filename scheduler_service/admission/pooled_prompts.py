@@ -90,8 +90,9 @@ class PooledPrompts:
             )
         if len(token_ids) > self._limit:
             raise self._too_long(prompt, str(len(token_ids)))
-        while self._drops_padding and token_ids[1:] and token_ids[-1] == self._config.pad_token_id:
-            token_ids.pop()
+        if self._drops_padding:
+            places = np.flatnonzero(np.asarray(token_ids) != self._config.pad_token_id)
+            return token_ids[: places.max(initial=0) + 1]
         return token_ids
 
     def _too_long(self, prompt: pb.Prompt, count: str) -> OctavoError:
@@ -155,12 +156,14 @@ class PooledPrompts:
         return self._fitted(token_ids, endings[0][: min(count, self._limit - 1)][::-1])
 
     def _as_chat(self, texts: dict[str, str]) -> pb.Prompt:
-        turns = {"system": self._prefix} | texts if self._prefix else texts
+        messages = [pb.ChatMessage(role=role, content=text) for role, text in texts.items()]
+        if self._prefix:
+            # Only the folder's own prompts may spell control tokens.
+            is_callers = self._request.pooling.HasField("instruction")
+            system = pb.ChatMessage(role="system", content=self._prefix, is_untrusted=is_callers)
+            messages.insert(0, system)
         chat = pb.Chat(
-            messages=[
-                pb.ChatMessage(role=role, content=text, is_untrusted=True)
-                for role, text in turns.items()
-            ],
+            messages=messages,
             template_variables=self._config.template_variables,
             omit_generation_prompt=not self._config.adds_generation_prompt,
         )

@@ -54,7 +54,7 @@ def check_head(request: pb.GenerateRequest, model: ServedModel, adapter: Adapter
     if not request.output.scores:
         if own and not (request.output.embedding or request.output.encoder_output):
             problem = "the adapter is a classifier, and generates nothing; ask for its scores"
-            raise OctavoError.invalid("lora", problem)
+            raise OctavoError.invalid("model", problem)
         return
     if not (num_labels := own or len(model.config.pooling.labels)):
         problem = (

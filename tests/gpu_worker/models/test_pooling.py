@@ -14,9 +14,12 @@ from octavo.client.request import build_prompt
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1.request_pb2 import Prompt
 from tests.support.checkpoints import SMOL, save_tiny, tiny_model
+from tests.support.classifiers import logits_of, tiny_classifier
 from tests.support.encoders import random_inputs, tiny_encoder_model
 from tests.support.in_process import Engine
 
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 LENGTHS = (1, 5, 16, 17, 33, 64, 2)
 TEXTS = ["a", "An octavo has eight leaves.", "Grüße, 書 🦊", "folded three times " * 20]
 RERANK_TEMPLATE = (
@@ -39,21 +42,6 @@ def pairs_of(query, documents):
 
 def assert_close(ours, theirs):
     np.testing.assert_allclose(np.reshape(ours, np.shape(theirs)), theirs, atol=1e-4)
-
-
-def tiny_classifier(kind, **overrides):
-    if kind not in ("llama", "qwen3", "gpt2"):
-        return tiny_encoder_model(kind, loader=Classifier, **overrides)
-    causal = tiny_model(kind, **overrides)
-    model = Classifier.from_config(causal.config).eval()
-    model.base_model.load_state_dict(causal.base_model.state_dict())
-    model.score.weight.data.normal_(0, 0.2)
-    return model
-
-
-@torch.inference_mode()
-def logits_of(model, sources):
-    return torch.cat([model(torch.tensor([it])).logits for it in sources])
 
 
 @pytest.mark.parametrize(
@@ -188,17 +176,11 @@ def test_an_encoder_decoder_classifier_is_refused(tmp_path):
         Engine(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        "sentence-transformers/all-mpnet-base-v2",
-    ],
-)
+@pytest.mark.parametrize("name", [SST2, MPNET])
 def test_published_models_match(name):
     texts = ["A lovely little book.", "The binding fell apart. " * 40]
     engine = Engine(name, has_tokenizer=True)
-    if "mpnet" in name:
+    if name == MPNET:
         theirs = SentenceTransformer(name, device="cpu").encode(texts)
         assert_close(engine.generate(batch_of(texts), embedding=True).embedding, theirs)
     else:

@@ -114,11 +114,11 @@ EMBED = {"embedding": True, "language_adapter": 0}
         ("t5", [5, 6], {"encoder_output_len": 3}, "output_len: this input's is 2"),
         ("t5", [5, 6], {"cross_attention_mask": [[1, 0, 1]]}, "must be rows of 2 bytes"),
         ("t5", [5, 6], {"cross_attention_mask": [[1, 0], [0, 0]]}, "must attend to something"),
-        ("t5", [5], {"embedding": True}, "needs an encoder-only model"),
+        ("t5", [5], {"embedding": True}, "needs an encoder-only or a decoder-only model"),
         ("t5", [5], {"language_adapter": 0}, "has no language adapters"),
         ("t5", [5], {"position_ids": [3]}, "cannot be used with an encoder"),
         ("t5", [5], {"draft_token_ids": [3]}, "takes none"),
-        ("t5", [5], {"truncate": True}, "needs the encoder's input as text"),
+        ("t5", [5], {"truncate": True}, "needs the input as text"),
         ("xmod", [5], {}, "generates nothing"),
         ("xmod", [5], {"embedding": True}, "must be one of: en_XX, de_DE, fr_XX"),
         ("xmod", [5], EMBED | {"language_adapter": 3}, "ids must be from 0 to 2"),
@@ -137,9 +137,13 @@ def test_bad_input_is_refused_by_name(request, name, prompt, options, message):
 
 
 def test_a_model_with_no_encoder_refuses_its_fields(plain_client):
-    for options in ({"encoder_prompt": [5]}, {"embedding": True}, {"encoder_output": True}):
+    for options in ({"encoder_prompt": [5]}, {"truncate": True}, {"encoder_output": True}):
         with pytest.raises(OctavoError, match="LlamaForCausalLM has no encoder"):
             plain_client.generate([5], **options)
+    with pytest.raises(OctavoError, match="gives no embeddings unless"):
+        plain_client.embed([5])
+    with pytest.raises(OctavoError, match="has no classification head"):
+        plain_client.classify([5])
 
 
 def test_a_long_text_is_cut_only_if_asked(t5):

@@ -57,8 +57,8 @@ def test_only_a_file_with_experts_has_the_new_version(shelf, kinds):
             assert json.loads(file.metadata()["octavo_adapter"])["version"] == version
     stored = load_file(path)["model.layers.1.mlp.experts.up_proj.b"]
     assert (stored.shape, stored.dtype) == ((5, 80, 4), torch.bfloat16)
-    with pytest.raises(AdapterFormatError, match="format version 5"):
-        read_modules(path.read_bytes().replace(b'version\\":2', b'version\\":5'))
+    with pytest.raises(AdapterFormatError, match="format version 6"):
+        read_modules(path.read_bytes().replace(b'version\\":2', b'version\\":6'))
 
 
 def test_the_transposed_factors_of_peft_0_18_are_the_same_adapter(shelf, kinds, tmp_path):

@@ -131,7 +131,7 @@ class AsyncClient:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
-        if len(requests) > 1:
+        if options.get("adapter") is not None and len(requests := list(requests)) > 1:
             await self._pin_version(requests, timeout)
         return embeddings_of(inputs, await self._generate_all(requests, timeout))
 
@@ -338,24 +338,26 @@ class AsyncClient:
                 request.lora.digest = answer.digest
 
     async def _generate_all(
-        self, requests: list[GenerateRequest], timeout: float | None
+        self, requests: Iterable[GenerateRequest], timeout: float | None
     ) -> list[Completion]:
         """Runs the requests concurrently. The first failure cancels the rest."""
-        results: dict[int, Completion] = {}
-        queue = enumerate(requests)
+        room, calls = asyncio.Semaphore(MAX_OPEN_REQUESTS), list[asyncio.Task[Completion]]()
 
-        async def work() -> None:
-            for index, request in queue:
-                response = await self._call(methodcaller("Generate", request, timeout=timeout))
-                results[index] = Completion.join(Completion.split(response))
+        async def run(request: GenerateRequest) -> Completion:
+            response = await self._call(methodcaller("Generate", request, timeout=timeout))
+            room.release()
+            return Completion.join(Completion.split(response))
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for _ in requests[:MAX_OPEN_REQUESTS]:
-                    tasks.create_task(work())
+                for request in requests:
+                    await room.acquire()
+                    calls.append(tasks.create_task(run(request)))
+                    # This lets the request be sent before the next one is built.
+                    await asyncio.sleep(0)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [results[index] for index in range(len(requests))]
+        return [call.result() for call in calls]
 
     async def _on_thread(self, call: Callable[[Client], T]) -> T:
         """Runs a call of the blocking client on a thread.

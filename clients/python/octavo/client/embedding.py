@@ -1,6 +1,6 @@
 """Builds the requests for the clients' `embed`, and gathers their vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import grpc
@@ -23,13 +23,14 @@ from octavo_api.wire.scoring import UNFINISHED
 Inputs = Prompt | Sequence[Prompt]
 
 
-def embedding_requests(inputs: Inputs, options: Options, tenant: str) -> list[GenerateRequest]:
+def embedding_requests(inputs: Inputs, options: Options, tenant: str) -> Iterable[GenerateRequest]:
+    """Batches are built as they are taken, so that the server can start on the first."""
     prompts: Any = inputs if is_many(inputs) else [inputs]
     options = options | {"embedding": True}
     # With a request id, each prompt has a numbered one by which it can be cancelled.
     if options.get("request_id"):
         return build_requests(prompts, options, tenant)
-    return [*batch_requests(map(build_prompt, prompts), build_request(None, options, tenant))]
+    return batch_requests(map(build_prompt, prompts), build_request(None, options, tenant))
 
 
 def embeddings_of(inputs: Inputs, results: Sequence[Completion]) -> Logits:

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import islice
 from operator import methodcaller
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -34,7 +35,6 @@ from octavo_api.v1 import adapter_pb2, kv_pb2, stats_pb2, usage_pb2
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.executor_pb2_grpc import ExecutorStub
 from octavo_api.v1.request_pb2 import GenerateRequest
-from octavo_api.v1.response_pb2 import GenerateResponse
 from octavo_api.wire.conversation import version_question
 from octavo_api.wire.usage import DEFAULT_GROUPS, Time, usage_query
 
@@ -134,7 +134,7 @@ class Client:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
-        if len(requests) > 1:
+        if options.get("adapter") is not None and len(requests := list(requests)) > 1:
             self._pin_version(requests, timeout)
         return embeddings_of(inputs, self._generate_all(requests, timeout))
 
@@ -399,19 +399,25 @@ class Client:
                 request.lora.digest = answer.digest
 
     def _generate_all(
-        self, requests: list[GenerateRequest], timeout: float | None
+        self, requests: Iterable[GenerateRequest], timeout: float | None
     ) -> list[Completion]:
         """Runs the requests concurrently. The first failure cancels the rest."""
         results: list[Completion] = []
+        unsent, unanswered = iter(requests), deque[GenerateRequest]()
 
         def run(stub: ExecutorStub) -> None:
-            calls: deque[grpc.Future[GenerateResponse]] = deque()
+            # After a failover, the requests that were open are sent again.
+            calls = deque(stub.Generate.future(it, timeout=timeout) for it in unanswered)
             try:
-                while len(results) < len(requests):
-                    unsent = requests[len(results) + len(calls) : len(results) + MAX_OPEN_REQUESTS]
-                    calls.extend(stub.Generate.future(it, timeout=timeout) for it in unsent)
+                while True:
+                    for request in islice(unsent, MAX_OPEN_REQUESTS - len(calls)):
+                        unanswered.append(request)
+                        calls.append(stub.Generate.future(request, timeout=timeout))
+                    if not calls:
+                        return
                     results.append(Completion.join(Completion.split(calls[0].result())))
                     calls.popleft()
+                    unanswered.popleft()
             finally:
                 for call in calls:
                     call.cancel()
