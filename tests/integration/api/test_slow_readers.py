@@ -11,7 +11,8 @@ from tests.support.neighbour import assert_same_output
 from tests.support.serving import generate_all, wait_for, wait_until_idle
 
 PROMPT = [11, 12, 13]
-OPTIONS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": True}
+# Drafts would make fewer and larger responses, of which more tokens fit a window.
+OPTIONS = {"max_tokens": 1000, "ignore_eos": True, "logprobs": True, "max_draft_tokens": 0}
 # With the usual window, gRPC itself would buffer the whole output for the reader.
 SMALL_WINDOW = [
     ("grpc.http2.bdp_probe", 0),
