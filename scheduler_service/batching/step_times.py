@@ -20,7 +20,10 @@ _DOUBLING_COST = 0.02
 # Steps of about the same size are one kind, which counts in the regression by its median step.
 _MAX_KINDS = 64
 _STEPS_PER_KIND = 5
+_LEAST_STEPS_PER_KIND = 3
 _STEPS_PER_FIT = 16
+# A kind is forgotten after so many other steps. If it was slow by chance, it is then tried again.
+_MAX_AGE_STEPS = 2048
 # This is the square of a measurement's relative error, where that of a first estimate is 1.
 _ESTIMATE_WEIGHT = 0.05**2
 _LEAST_CORRECTION = 0.2
@@ -51,28 +54,35 @@ class StepLoad(NamedTuple):
     num_drafter_drafts: ArrayLike = 0  # the most that the worker's drafter makes for a sequence
 
 
+class _Timing(NamedTuple):
+    seconds: float
+    load: tuple[int, ...]
+    number: int
+
+
 class StepTimes:
     def __init__(self, sizes: StepSizes) -> None:
         self.last_seconds = 0.0
         self._sizes = sizes
-        self._kinds: OrderedDict[tuple[int, ...], deque[tuple[float, StepLoad]]] = OrderedDict()
+        self._kinds: OrderedDict[tuple[int, ...], deque[_Timing]] = OrderedDict()
         self._corrections = np.ones(len(self._parts(StepLoad(1, 0))))
-        self._num_unfitted = 0
+        self._num_steps = self._num_fitted = 0
 
     def observe(self, load: tuple[int, int, int, int, int], seconds: float) -> None:
         """Takes the time of a step without prefills, and the fields of its StepLoad."""
         kind = tuple(map(int.bit_length, load[:3]))
         steps = self._kinds.pop(kind, None) or deque(maxlen=_STEPS_PER_KIND)
-        steps.append((seconds, StepLoad(*load)))
+        steps.append(_Timing(seconds, load, self._num_steps))
         self._kinds[kind] = steps
-        if len(self._kinds) > _MAX_KINDS:
+        age = self._num_steps - next(iter(self._kinds.values()))[-1].number
+        if len(self._kinds) > _MAX_KINDS or age > _MAX_AGE_STEPS:
             self._kinds.popitem(last=False)
         self.last_seconds = seconds
-        self._num_unfitted += 1
+        self._num_steps += 1
 
     def predict(self, load: StepLoad) -> Floats:
         """Returns the time in units of its own, so only ratios of results have a meaning."""
-        if self._num_unfitted >= _STEPS_PER_FIT:
+        if self._num_steps - self._num_fitted >= _STEPS_PER_FIT:
             self._fit()
         pairs = zip(self._corrections.tolist(), self._parts(load), strict=True)
         return np.asarray(sum(correction * part for correction, part in pairs))
@@ -95,9 +105,12 @@ class StepTimes:
 
     def _fit(self) -> None:
         """Uses ridge regression, so that a part which no step has shown keeps its estimate."""
-        self._num_unfitted = 0
-        medians = [sorted(steps)[(len(steps) - 1) // 2] for steps in self._kinds.values()]
-        seconds, loads = zip(*medians, strict=True)
+        self._num_fitted = self._num_steps
+        kinds = [steps for steps in self._kinds.values() if len(steps) >= _LEAST_STEPS_PER_KIND]
+        if not kinds:
+            return
+        medians = (sorted(steps)[(len(steps) - 1) // 2] for steps in kinds)
+        seconds, loads, _ = zip(*medians, strict=True)
         # Dividing by the measured times makes the errors relative.
         parts = np.array(self._parts(StepLoad(*np.array(loads).T))) / seconds
         parts /= parts.sum(axis=0).mean()

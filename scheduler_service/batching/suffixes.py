@@ -224,6 +224,9 @@ class SuffixDrafter:
             current[sequence] = match
         return current
 
+    def forget_outputs(self) -> None:
+        self.history = OutputHistory()
+
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence's match, and keeps its output for later requests."""
         self._matches.pop(sequence, None)

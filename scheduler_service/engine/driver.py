@@ -135,6 +135,7 @@ class EngineDriver(Engine):
 
     async def reset_prefix_cache(self) -> None:
         self._core.kv.reset()
+        self._core.planner.drafts.suffixes.forget_outputs()
         self._changed.set()
 
     def status(self) -> executor_pb2.WorkerStatus:

@@ -40,7 +40,9 @@ def services(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("model"), vocab_size=1500, eos_token_id=1499)
     write_tokenizer(folder, 1500)
     with ExitStack() as stack:
-        worker = stack.enter_context(start_worker(folder, "--kv-blocks", 256))
+        # The proxies cut after so many bytes, and drafts would leave too few to cut.
+        flags = ("--kv-blocks", 256, "--speculation", "off")
+        worker = stack.enter_context(start_worker(folder, *flags))
         inner = stack.enter_context(Proxy(worker.wait_until_ready()))
         scheduler = stack.enter_context(start_scheduler(inner.address))
         address = scheduler.wait_until_ready()

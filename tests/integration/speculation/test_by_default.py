@@ -29,6 +29,8 @@ def test_an_earlier_answer_is_drafted_for_its_own_tenant_and_salt_only(plain_cli
         plain_client.generate(PROMPTS[3], **options | own)
         for own in ({}, {"tenant": f"other {bool(sampling)}"}, {"cache_salt": "other"}, {})
     )
+    plain_client.reset_prefix_cache()
+    foreign.append(plain_client.generate(PROMPTS[3], **options))
     for answer in (first, *foreign, second):
         assert_same(answer, plain)
     assert max(map(num_accepted, (first, *foreign))) < 8 and num_accepted(second) > 16

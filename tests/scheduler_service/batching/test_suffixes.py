@@ -163,6 +163,15 @@ def test_step_times_are_learnt_from_noisy_measurements():
         assert drafted / plain == pytest.approx(true_drafted / true_plain, rel=0.06)
 
 
+def test_drafts_that_were_slow_for_a_while_are_tried_again():
+    times, load = StepTimes(DENSE), StepLoad(1, 100, np.array([0, 4]))
+    for num_drafts, seconds, num_steps, is_slow in ((4, 3, 5, 0), (0, 1, 20, 1), (0, 1, 3000, 0)):
+        for _ in range(num_steps):
+            times.observe((1, 100, num_drafts, 0, 0), seconds)
+        plain, drafted = times.predict(load)
+        assert (drafted > 2 * plain) == is_slow
+
+
 @pytest.mark.parametrize("costs", [GPU_COSTS, CPU_COSTS], ids=["gpu", "cpu"])
 def test_text_that_never_repeats_costs_nothing(costs):
     pairs = [bench.Pair(noise(2000, 1), noise(400, 2))]
