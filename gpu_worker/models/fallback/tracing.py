@@ -231,7 +231,9 @@ class _Tracer(Interceptor):
             self._values[base] = Node(None)  # No program can use this.
 
     def _check_call(self, name: str, args: Any, node: Node) -> None:
-        index = args[1] if name in ("__getitem__", "__setitem__") else ()
+        # Setting the masked places to one number needs no count of them.
+        is_scatter = name == "__setitem__" and isinstance(args[2], Tensor)
+        index = args[1] if name == "__getitem__" or is_scatter else ()
         parts = index if isinstance(index, tuple) else (index,)
         is_masked = any(isinstance(it, Tensor) and it.dtype == torch.bool for it in parts)
         is_sized = name in _SIZED_BY_VALUES or (name == "where" and len(args) == 1)

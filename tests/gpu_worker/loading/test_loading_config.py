@@ -304,7 +304,7 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling_sparse.SparseLlamaFor
         (OWN_CODE | {"architectures": ["SparseLlamaForCausalLM"]}, "SparseLlamaForCausalLM"),
         (OWN_CODE | {"architectures": ["FSDPSparseLlamaForCausalLM"]}, "SparseLlamaForCausalLM"),
         ({"architectures": 5}, "architectures = 5"),
-        ({"model_type": "rwkv"}, "model_type = 'rwkv'"),
+        ({"model_type": "vit"}, "model_type = 'vit'"),
         ({"model_type": None}, "no model_type"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ({"model_type": "gpt2", "activation_function": "mish"}, "activation_function = 'mish'"),
