@@ -106,7 +106,7 @@ def describe_method(method: Method, model: Model, config: Config) -> GetInfoResp
     own_drafts, num_ranks = method.info.max_draft_tokens, model.shard.tp * model.shard.pp
     experts = [it for it in model.linears() if it.num_experts]
     expert_bytes = sum(it.stored.num_bytes for it in experts)
-    values = config.values | config.section("text_config").values
+    values = {**config.values, **config.section("text_config").values}
     num_chosen = values.get("num_experts_per_tok") or values.get("top_k_experts") or 1
     info = GetInfoResponse(
         speculation=method.info,

@@ -24,8 +24,10 @@ _LEAST_STEPS_PER_KIND = 3
 _STEPS_PER_FIT = 16
 # A kind is forgotten after so many other steps. If it was slow by chance, it is then tried again.
 _MAX_AGE_STEPS = 2048
-# This is the square of a measurement's relative error, where that of a first estimate is 1.
-_ESTIMATE_WEIGHT = 0.05**2
+# These are the relative errors that a measurement, and each part's first estimate, may have. Having
+# drafts is the least certain part, since it is mostly host time, which only a slow device hides.
+_MEASUREMENT_ERROR = 0.05
+_ESTIMATE_ERRORS = np.array([1, 1, 1, 1, 1, 1, 6, 1])
 _LEAST_CORRECTION = 0.2
 
 
@@ -65,7 +67,7 @@ class StepTimes:
         self.last_seconds = 0.0
         self._sizes = sizes
         self._kinds: OrderedDict[tuple[int, ...], deque[_Timing]] = OrderedDict()
-        self._corrections = np.ones(len(self._parts(StepLoad(1, 0))))
+        self._corrections = np.ones(len(_ESTIMATE_ERRORS))
         self._num_steps = self._num_fitted = 0
 
     def observe(self, load: tuple[int, int, int, int, int], seconds: float) -> None:
@@ -114,6 +116,6 @@ class StepTimes:
         # Dividing by the measured times makes the errors relative.
         parts = np.array(self._parts(StepLoad(*np.array(loads).T))) / seconds
         parts /= parts.sum(axis=0).mean()
-        normal = parts @ parts.T + _ESTIMATE_WEIGHT * np.eye(len(parts))
+        normal = parts @ parts.T + np.diag((_MEASUREMENT_ERROR / _ESTIMATE_ERRORS) ** 2)
         changes = np.linalg.solve(normal, parts @ (1 - parts.sum(axis=0)))
         self._corrections = np.maximum(1 + changes, _LEAST_CORRECTION)
