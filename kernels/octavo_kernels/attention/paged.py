@@ -302,7 +302,7 @@ def _attend(
     tiles, layer = batch.tiles, (num_heads // num_kv_heads, head_dim, queries.dtype, cache.device)
     prefill, decode = tile_shapes(*layer)
     if tiles.rows_per_pack:
-        decode = pack_shape(*layer)
+        decode = pack_shape(*layer, has_codes=floats is not None)
     elif floats is not None:
         decode = decode_shape_for_codes(decode, len(batch.slots))
     out = queries.new_empty(queries.shape)

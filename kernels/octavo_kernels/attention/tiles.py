@@ -80,19 +80,29 @@ def tile_shapes(
 
 @cache
 def pack_shape(
-    heads_per_kv_head: int, head_dim: int, dtype: torch.dtype, device: torch.device
+    heads_per_kv_head: int,
+    head_dim: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_codes: bool = False,
 ) -> TileShape:
     """Returns the shape of the decode tiles in a step that verifies drafts."""
     prefill, decode = tile_shapes(heads_per_kv_head, head_dim, dtype, device)
-    if head_dim > 512 and is_hopper(device) and dtype != torch.float32:
+    is_tuned = is_hopper(device) and dtype != torch.float32
+    if is_tuned and head_dim > 512:
         # This is MLA, whose own kernel takes up to 64 heads and queries in a program.
-        return replace(decode, query_rows=max(64, decode.query_rows))
+        return replace(decode, query_rows=max(64, decode.query_rows), programs_per_sm=1)
     rows = min(tile_width(_PACK_ROWS * heads_per_kv_head), prefill.query_rows)
     if rows == decode.query_rows:
         return decode
-    if rows == prefill.query_rows:
-        return replace(prefill, programs_per_sm=2)
-    return replace(decode, query_rows=rows, num_warps=4, programs_per_sm=4)
+    if rows == prefill.query_rows or not is_tuned or head_dim > 256:
+        return replace(prefill, query_rows=rows, programs_per_sm=2)
+    # Registers limit the programs on an SM, and planning for more of them leaves a slow last wave.
+    if head_dim > 128:
+        return TileShape(rows, 64, 4, 2, 2)
+    if head_dim <= 64 or has_codes:
+        return TileShape(rows, 64, 2, 2, 4)
+    return TileShape(rows, 64, 4, 2, 3)
 
 
 def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
