@@ -22,6 +22,13 @@ def make_kinds(groups: Sequence[CacheGroup], root_hash: bytes) -> list[CacheKind
                 return CrossCache(group, root_hash)
             case kv_pb2.CACHE_KIND_EMPTY:
                 return EmptyCache(group, root_hash)
-        return (WindowCache if group.spec.window_tokens else FullCache)(group, root_hash)
+        if not group.spec.window_tokens:
+            return FullCache(group, root_hash)
+        full = (
+            it
+            for it in groups
+            if it.spec.kind != kv_pb2.CACHE_KIND_CROSS and not it.spec.window_tokens
+        )
+        return WindowCache(group, root_hash, history=next(full, group))
 
     return [make(group) for group in groups]

@@ -1,7 +1,7 @@
 """The cache of layers with sliding-window attention."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, islice, takewhile
 
 from scheduler_service.kv.group import CacheGroup
 from scheduler_service.kv.kinds.base import HasBlock, PagedCache
@@ -10,12 +10,20 @@ from scheduler_service.kv.sequence_blocks import NO_BLOCK, SequenceBlocks
 
 
 class WindowCache(PagedCache):
-    """A sequence holds only its attention sinks and its window, so it allocates step by step."""
+    """A sequence holds only its attention sinks and its window, so it allocates step by step.
+
+    A long prompt passes many blocks through the pool, and a later request can use only the window
+    at which it continues. So the likely windows are favoured in the eviction order: those at the
+    ends of a prompt, an output and a public prefix, and where a prompt forks from an earlier one.
+    """
 
     follows_steps = True
 
-    def __init__(self, group: CacheGroup, root_hash: bytes) -> None:
+    def __init__(self, group: CacheGroup, root_hash: bytes, history: CacheGroup) -> None:
+        """`history` is a paged group, whose hashes tell which prefixes have been seen before."""
         super().__init__(group, root_hash)
+        self._history = history
+        self._likely: dict[SequenceBlocks, list[range]] = {}
         self._window = group.spec.window_tokens
         self._num_sink_blocks = -(-group.spec.sink_tokens // self._size)
         # A sequence holds at most this many blocks between steps.
@@ -42,6 +50,22 @@ class WindowCache(PagedCache):
         least = max(-(-match.first_chunk_end // self._size) - len(table), 1)
         return min(-(-num_tokens // self._size) - len(table), max(self._max_held - num_hits, least))
 
+    def start(
+        self, blocks: SequenceBlocks, match: PrefixMatch, num_cached: int, num_tokens: int
+    ) -> None:
+        super().start(blocks, match, num_cached, num_tokens)
+        size, hit = self._size, num_cached // self._size
+        fork = hit + len([*takewhile(self._history.has, islice(blocks.hashes, hit, None))])
+        # A chat template may render a prompt's last tokens differently once they are history.
+        ends = {
+            hit,
+            fork,
+            blocks.num_public_blocks,
+            num_tokens // size,
+            (num_tokens - 1) // size - 1,
+        }
+        self._likely[blocks] = [range(self._first_visible(it * size), it) for it in ends]
+
     def num_up_front(self, count: int) -> int:
         return 0
 
@@ -57,8 +81,15 @@ class WindowCache(PagedCache):
         while start > self._num_sink_blocks and table[start - 1] != NO_BLOCK:
             start -= 1
         if start < end:
+            for own in self._likely.get(blocks, ()):
+                self.pool.order.favour(table[max(start, own.start) : max(min(end, own.stop), 0)], 1)
             self.pool.release(table[start:end][::-1], 0, is_chain=False)
             table[start:end] = [NO_BLOCK] * (end - start)
+
+    def release(self, blocks: SequenceBlocks, last_step: int) -> None:
+        self.pool.order.favour(self.owned(blocks), 1)
+        self._likely.pop(blocks, None)
+        super().release(blocks, last_step)
 
     def frees_blocks(self, start: int, end: int) -> bool:
         return self._first_visible(end) > self._first_visible(start)
