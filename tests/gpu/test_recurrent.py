@@ -64,6 +64,21 @@ NEMOTRON = {
     "moe_shared_expert_intermediate_size": 3712,
     "hybrid_override_pattern": "M*EM-",
 }
+
+
+def nemotron_with_sure_choices(**overrides):
+    """Two experts are never chosen, so the bound measures rounding and not luck.
+
+    Its sixth expert weighs about as much as its first. Where the sixth and the seventh nearly tie,
+    rounding swaps them in about one token of a hundred, in transformers' bfloat16 as in ours.
+    """
+    model = nemotron_h(**NEMOTRON | overrides)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):
+            tensor[[1, 4]] = -2
+    return model
+
+
 MODELS = {name: partial(recurrent_model, name, **sizes) for name, sizes in SIZES.items()} | {
     # These have the heads of Qwen3.5-27B and of Qwen3.5-35B-A3B.
     "qwen3_5": partial(
@@ -73,7 +88,7 @@ MODELS = {name: partial(recurrent_model, name, **sizes) for name, sizes in SIZES
     ),
     "qwen3_5_moe": partial(qwen3_5, "qwen3_5_moe_text", **QWEN | QWEN_ROPE | QWEN_EXPERTS),
     "qwen3_next": partial(qwen3_next, **QWEN | QWEN_EXPERTS),
-    "nemotron_h": partial(nemotron_h, **NEMOTRON),
+    "nemotron_h": nemotron_with_sure_choices,
 }
 SETTINGS = {
     "kv_blocks": 200,
@@ -90,7 +105,7 @@ def run_cases(address, adapter_folder):
     short = random_prompts([1, 2, 3, 70], VOCAB_SIZE)
     yield "alone", short[:1], generate_all(address, short[:1], **options)
     yield "batch", short, generate_all(address, short, **options)
-    # Its first chunk is too large for a graph.
+    # Its first chunk is too large for most models' graphs.
     long = random_prompts([2400], VOCAB_SIZE)
     yield "chunked", long, generate_all(address, long, **options)
     assert 2048 < worker_status(address).peak_step_tokens < 2400
