@@ -16,6 +16,7 @@ from octavo_kernels.recurrent.linear_heads import (
     layer_sizes,
     load_state,
     state_arguments,
+    store_folded,
 )
 from octavo_kernels.recurrent.linear_tensors import (
     LinearBatch,
@@ -60,8 +61,8 @@ def _decode_kernel(
     # The log's new entries may replace some that other threads have just read.
     tl.debug_barrier()
     if row.num_logged + row.count > LOG:
-        ptrs, mask = folded_cells(row.state, key_dims[None, :], value_dims[:, None], SIZES)
-        tl.store(ptrs, s, mask)
+        cells = folded_cells(row.state, key_dims[None, :], value_dims[:, None], SIZES)
+        store_folded(cells, s, SIZES)
         newest = 0.0
 
     for index in tl.range(row.count, num_stages=1):

@@ -126,9 +126,40 @@ def decay_updates(updates: tl.tensor, sums: tl.tensor, newest: tl.tensor) -> tl.
 def folded_cells(
     state: HeadState, key_dims: tl.tensor, value_dims: tl.tensor, SIZES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the pointers to a tile of S, and their mask. The indices broadcast to the tile."""
-    ptrs = state.folded + (key_dims * SIZES.value_dim + value_dims)
+    """Returns the pointers to a tile of S, or to its rounded half if it is split, and their mask.
+
+    The indices broadcast to the tile.
+    """
+    first_ptr = state.folded
+    if state.keys.dtype.element_ty == tl.bfloat16:
+        first_ptr = first_ptr.to(state.keys.dtype)
+    ptrs = first_ptr + (key_dims * SIZES.value_dim + value_dims)
     return ptrs, (key_dims < SIZES.key_dim) & (value_dims < SIZES.value_dim)
+
+
+@triton.jit
+def load_folded(cells: tl.tuple, is_there: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns a tile of S exactly, or zeros if nothing has been folded."""
+    ptrs, mask = cells[0], only_if(cells[1], is_there)
+    s = tl.load(ptrs, mask, 0.0)
+    if s.dtype == tl.bfloat16:
+        rest = tl.load(ptrs + SIZES.key_dim * SIZES.value_dim, mask, 0.0)
+        bits = s.to(tl.int16, bitcast=True).to(tl.int32) << 16
+        s = (bits + rest.to(tl.int16, bitcast=True)).to(tl.float32, bitcast=True)
+    return s
+
+
+@triton.jit
+def store_folded(cells: tl.tuple, s: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Stores a tile of S, and returns it as a decode will read it."""
+    ptrs, mask = cells
+    if ptrs.dtype.element_ty == tl.bfloat16:
+        bits = s.to(tl.int32, bitcast=True)
+        rest = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+        tl.store(ptrs + SIZES.key_dim * SIZES.value_dim, rest, mask)
+        s = ((bits + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(ptrs, s, mask)
+    return s
 
 
 @triton.jit
@@ -142,8 +173,8 @@ def load_state(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns S with the log folded in, [values, keys], and the log's newest summed log decay."""
     span, entries = (num_earlier - num_logged, num_logged), tl.arange(0, LOG)
-    ptrs, mask = folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES)
-    s = tl.load(ptrs, only_if(mask, span[0] > 0), 0.0)
+    cells = folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES)
+    s = load_folded(cells, span[0] > 0, SIZES)
     keys = load_log_keys(state, span, entries, key_dims, SIZES)
     updates = load_log_updates(state, span, entries, value_dims, SIZES)
     sums, newest = load_log_decays(state, span, entries)

@@ -33,9 +33,11 @@ from octavo_kernels.recurrent.linear_heads import (
     folded_cells,
     head_state,
     layer_sizes,
+    load_folded,
     load_log_decays,
     load_log_keys,
     load_log_updates,
+    store_folded,
 )
 from octavo_kernels.recurrent.linear_tensors import CHUNK_TOKENS, LinearShape
 from octavo_kernels.recurrent.recurrence import load_row
@@ -50,7 +52,7 @@ _STAGES = gl.constexpr(3)
 _STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _TOKENS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_STORED = gl.constexpr(gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))  # S, as it lies in memory
+_STORED = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))  # S, as it lies in memory
 _VECTOR = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))
 _SHARED_TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _SHARED_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -180,7 +182,7 @@ def hopper_scan_kernel(
         scales, decay = _load_scales(scales_ptr, (start, count, 0), SCALES)
         state = head_state(pools, strides, slot, head, SIZES)
         span = (num_earlier - num_logged, num_logged)
-        s = gl.load(folded_cells(state, key_dims, value_dims, SIZES)[0], span[0] > 0, 0.0)
+        s = load_folded(folded_cells(state, key_dims, value_dims, SIZES), span[0] > 0, SIZES)
         s = gl.convert_layout(s, _STATE)
         if num_logged > 0:
             s = _fold_log(s, state, span, first_value, SIZES)
@@ -220,7 +222,8 @@ def hopper_scan_kernel(
             gl.store(out_ptrs, shared_out.load(_ROWS), places < count - done)
             s, written = warpgroup_mma_wait(0, (next_s, written))
             item += 1
-        gl.store(folded_cells(state, key_dims, value_dims, SIZES)[0], gl.convert_layout(s, _STORED))
+        cells = folded_cells(state, key_dims, value_dims, SIZES)
+        store_folded(cells, gl.convert_layout(s, _STORED), SIZES)
 
 
 def supports(shape: LinearShape, out: Tensor) -> bool:

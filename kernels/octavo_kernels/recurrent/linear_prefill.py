@@ -26,6 +26,7 @@ from octavo_kernels.recurrent.linear_heads import (
     layer_sizes,
     load_state,
     state_arguments,
+    store_folded,
 )
 from octavo_kernels.recurrent.linear_tensors import (
     CHUNK_TOKENS,
@@ -233,8 +234,7 @@ def _scan_chunks_kernel(
             s = tl.dot(updates, k, s, input_precision="ieee")
             ptrs, mask = _chunk_cells(out_ptr, chunk, SIZES.value_width, num_values, _SCAN_VALUES)
             tl.store(ptrs, tl.trans(out.to(DTYPE)), mask)
-        cells, is_cell = folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES)
-        tl.store(cells, s, is_cell)
+        store_folded(folded_cells(state, key_dims[None, :], value_dims[:, None], SIZES), s, SIZES)
 
 
 def prefill(

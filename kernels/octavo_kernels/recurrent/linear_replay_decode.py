@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+from triton.language import debug_barrier
 
 from octavo_kernels.recurrent.linear_heads import (
     L2_NORM_EPS,
@@ -18,9 +19,11 @@ from octavo_kernels.recurrent.linear_heads import (
     decay_updates,
     folded_cells,
     layer_sizes,
+    load_folded,
     load_log_decays,
     load_log_keys,
     load_log_updates,
+    store_folded,
 )
 from octavo_kernels.recurrent.linear_tensors import LinearShape
 from octavo_kernels.recurrent.linear_tokens import (
@@ -55,6 +58,15 @@ def _tile_layout(value_dim: int, num_rows: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
+def _copy_layout(value_dim: int, is_split: bool) -> gl.BlockedLayout:
+    """Returns the layout in which a thread has 16 consecutive bytes of S."""
+    count = 8 if is_split else 4
+    return gl.BlockedLayout(
+        [1, count], [32 * count // value_dim, value_dim // count], [4, 1], [1, 0]
+    )
+
+
+@gluon.constexpr_function
 def _whole_layout(num_rows: int, value_dim: int) -> gl.DistributedLinearLayout:
     """Returns the layout in which a thread has the same four columns as in a tile, of every row."""
     rows = [[1 << bit, 0] for bit in range(num_rows.bit_length() - 1)]
@@ -74,13 +86,12 @@ def _fold_log(s: gl.shared_memory_descriptor, row: Row, log: gl.tuple, SIZES: gl
     shared_keys = gl.allocate_shared_memory(keys.dtype, keys.shape, _SHARED_MATRIX, keys)
     key_dims = gl.arange(0, _FOLD_ROWS, gl.SliceLayout(1, _MMA))[:, None]
     value_dims = gl.arange(0, SIZES.value_dim, gl.SliceLayout(0, _MMA))[None, :]
-    ptrs, _ = folded_cells(row.state, key_dims, value_dims, SIZES)
     for first in gl.static_range(0, SIZES.key_dim, _FOLD_ROWS):
         own = shared_keys.slice(first, _FOLD_ROWS, 1).permute([1, 0])
-        tile = s.slice(first, _FOLD_ROWS).load(_MMA) * gl.exp(newest)
+        cells = folded_cells(row.state, first + key_dims, value_dims, SIZES)
+        tile = load_folded(cells, row.num_earlier > row.num_logged, SIZES) * gl.exp(newest)
         tile = mma_v2(own.load(gl.DotOperandLayout(0, _MMA, 2)), decayed, tile)
-        s.slice(first, _FOLD_ROWS).store(tile)
-        gl.store(ptrs + first * SIZES.value_dim, tile)
+        s.slice(first, _FOLD_ROWS).store(store_folded(cells, tile, SIZES))
 
 
 @gluon.jit
@@ -148,14 +159,19 @@ def replay_decode_kernel(
     keys = load_log_keys(row.state, span, key_entries, gl.arange(0, KEYS, KEY_COLUMNS), SIZES)
     updates = load_log_updates(row.state, span, entries, columns, SIZES)
     sums, newest = load_log_decays(row.state, span, entries)
-    s = gl.allocate_shared_memory(gl.float32, [KEYS, VALUES], _SHARED_STATE)
-    cells, _ = folded_cells(row.state, gl.arange(0, KEYS, ROWS)[:, None], columns[None, :], SIZES)
+    COPIED: gl.constexpr = _copy_layout(VALUES, updates.dtype == gl.bfloat16)
+    copied_rows = gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))[:, None]
+    copied_columns = gl.arange(0, VALUES, gl.SliceLayout(0, COPIED))[None, :]
+    cells, _ = folded_cells(row.state, copied_rows, copied_columns, SIZES)
+    s = gl.allocate_shared_memory(cells.dtype.element_ty, [KEYS, VALUES], _SHARED_STATE)
     async_load(s, cells, span[0] > 0)
     async_copy.commit_group()
     await_inputs()
     token = load_token(inputs, row.start * STRIDE, row, head, SIZES)
     if num_logged + row.count > LOG:
         async_copy.wait_group(0)
+        # No thread may replace S while another still copies it.
+        debug_barrier()
         _fold_log(s, row, (keys, updates, sums, newest), SIZES)
         updates, sums = gl.zeros_like(updates), gl.zeros_like(sums)
         num_logged, newest = 0, 0.0
@@ -189,7 +205,7 @@ def replay_decode_kernel(
         q_reads = gl.zeros([LOG, VALUES], gl.float32, TILE)
         k_reads = gl.zeros([LOG, VALUES], gl.float32, TILE)
         for first in gl.static_range(0, KEYS, LOG):
-            tile = s.slice(first, LOG).load(TILE)
+            tile = s.slice(first, LOG).load(TILE).to(gl.float32)
             q_reads += tile * shared_q.slice(first, LOG).load(ROWS)[:, None]
             if SIZES.is_delta:
                 k_reads += tile * shared_k.slice(first, LOG).load(ROWS)[:, None]

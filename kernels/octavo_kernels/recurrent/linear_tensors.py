@@ -8,6 +8,10 @@ not be undone. So a decode only appends its key, update and decay to a short *re
 is *folded* into S when it is full, and before a prefill. The log and the convolution's inputs are
 rings that are indexed by position. Whatever lies past a sequence's length in them is ignored, so
 rejecting a draft takes no work.
+
+S is float32. In a bfloat16 model each head's is stored *split*: first S rounded to bfloat16, and
+then the 16 bits that make each value exact again. A decode reads only the first half, which is the
+precision at which a prefill multiplies S too. A fold reads both, so no rounding builds up.
 """
 
 from dataclasses import dataclass

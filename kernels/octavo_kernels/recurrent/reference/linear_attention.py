@@ -139,7 +139,8 @@ def _attend(
     by_head += [it.transpose(0, 1) for it in (v, log_decays, betas) if it is not None]
     for row in rows:
         folded, keys, updates, sums = (it[row.slot] for it in state[1:])
-        s, decayed = folded if row.has_folded else torch.zeros_like(folded), 0 * log_decays[0]
+        is_split, decayed = keys.dtype == torch.bfloat16, 0 * log_decays[0]
+        s = _load_folded(folded, is_split) if row.has_folded else torch.zeros_like(folded)
         if len(row.logged):
             old = row.logged % LOG_TOKENS
             old_keys = keys[:, row.logged % KEY_LOG_TOKENS].repeat_interleave(group, 0)
@@ -147,13 +148,14 @@ def _attend(
             if len(row.logged) + len(row.positions) <= LOG_TOKENS:
                 decayed = sums[:, old[-1]]
             elif not row.is_prefill:
-                folded.copy_(s)
+                _store_folded(folded, s, is_split)
         for first in range(row.tokens.start, row.tokens.stop, CHUNK_TOKENS):
             chunk = slice(first, min(first + CHUNK_TOKENS, row.tokens.stop))
             outputs, u, g = _chunk(s, *(it[:, chunk] for it in by_head))
             out[chunk] = outputs.transpose(0, 1)
             if row.is_prefill:
-                s = folded.copy_(_fold(s, by_head[1][:, chunk], u, g))
+                s = _fold(s, by_head[1][:, chunk], u, g)
+                _store_folded(folded, s, is_split)
             else:
                 keys[:, row.positions % KEY_LOG_TOKENS] = k[chunk].transpose(0, 1).to(keys.dtype)
                 updates[:, row.positions % LOG_TOKENS] = u.to(updates.dtype)
@@ -175,6 +177,26 @@ def _chunk(
             system, betas[..., None] * errors, upper=False, unitriangular=True
         )
     return from_start * (q @ s) + (between * (q @ k.mT)) @ u, u, g
+
+
+def _halves(folded: Tensor) -> tuple[Tensor, ...]:
+    return folded.view(torch.int16).view(len(folded), 2, *folded.shape[1:]).unbind(1)
+
+
+def _load_folded(folded: Tensor, is_split: bool) -> Tensor:
+    if not is_split:
+        return folded
+    rounded, rest = _halves(folded)
+    return ((rounded.int() << 16) + rest).view(torch.float32)
+
+
+def _store_folded(folded: Tensor, s: Tensor, is_split: bool) -> None:
+    if not is_split:
+        folded.copy_(s)
+        return
+    bits, (rounded, rest) = s.view(torch.int32), _halves(folded)
+    rounded.copy_((bits + 0x8000) >> 16)
+    rest.copy_(bits)
 
 
 def _fold(s: Tensor, k: Tensor, u: Tensor, g: Tensor) -> Tensor:
