@@ -89,5 +89,6 @@ def _layer(setup: Setup, is_delta: bool, counts: list[int], num_drafts: int) -> 
     # A decode need only read S. A token takes three matmuls with it, or two in Mamba-2.
     cells = shape.value_width * shape.key_dim
     token_bytes = (sum(widths) + shape.value_width) * setup.dtype.itemsize
-    num_bytes = num_tokens * token_bytes + sum(4 * cells * min(count, 2) for count in counts)
+    decode_bytes = cells * (2 if setup.dtype == torch.bfloat16 else 4)
+    num_bytes = num_tokens * token_bytes + sum(8 * cells if n > 1 else decode_bytes for n in counts)
     return Work(calls(), num_bytes, 2 * (2 + is_delta) * cells * num_tokens)

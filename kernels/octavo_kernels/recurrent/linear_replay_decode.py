@@ -1,9 +1,9 @@
-"""The decode kernel of linear attention for published shapes in 16 bits, written in Gluon.
+"""The decode kernel of linear attention for published shapes in bfloat16, written in Gluon.
 
 A decode is bound by reading S. Triton would hold S in registers, which leaves room for too few
 programs to keep memory busy. Here it is copied to shared memory, and that copy starts while the
 input projection is still running. S and the log are multiplied separately, and are joined only when
-the log is full. Each warp takes some of the rows of both, so a token needs one sum across warps.
+the log is full. S goes through the matrix units, and each warp takes some of the log's rows.
 """
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
-from triton.language import debug_barrier
 
 from octavo_kernels.recurrent.linear_heads import (
     L2_NORM_EPS,
@@ -38,32 +37,25 @@ from octavo_kernels.runtime.hardware import card_of
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs
 from octavo_kernels.runtime.pipeline import async_load
 
-_FOLD_ROWS = gl.constexpr(32)
+# S is multiplied and folded this many rows at a time.
+_TILE_KEYS = gl.constexpr(32)
 # The registers of a thread, by the value dim. A narrow head needs more programs on each SM.
-_REGISTERS = {128: 255, 64: 128}
+_REGISTERS = {128: 168, 64: 128}
 # One value for each thread.
 _VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # The log's keys. Eight threads share each one, so that its scores take few shuffles.
 _KEYS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
+_LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(it, _MMA.value, 2)) for it in range(2))
 _SHARED_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _SHARED_MATRIX = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-_SHARED_STATE = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+_SHARED_OPERAND = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 
 @gluon.constexpr_function
 def _tile_layout(value_dim: int, num_rows: int) -> gl.BlockedLayout:
     """Returns the layout in which a thread has four columns of that many consecutive rows."""
     return gl.BlockedLayout([num_rows, 4], [128 // value_dim, value_dim // 4], [4, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def _copy_layout(value_dim: int, is_split: bool) -> gl.BlockedLayout:
-    """Returns the layout in which a thread has 16 consecutive bytes of S."""
-    count = 8 if is_split else 4
-    return gl.BlockedLayout(
-        [1, count], [32 * count // value_dim, value_dim // count], [4, 1], [1, 0]
-    )
 
 
 @gluon.constexpr_function
@@ -77,21 +69,50 @@ def _whole_layout(num_rows: int, value_dim: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def _cells(row: Row, NUM_ROWS: gl.constexpr, SIZES: gl.constexpr) -> gl.tuple:
+    """Returns the cells of S's first rows, such that a thread has 16 consecutive bytes."""
+    LANES: gl.constexpr = SIZES.value_dim // 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // LANES, LANES], [4, 1], [1, 0])
+    key_dims = gl.arange(0, NUM_ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    value_dims = gl.arange(0, SIZES.value_dim, gl.SliceLayout(0, LAYOUT))[None, :]
+    return folded_cells(row.state, key_dims, value_dims, SIZES)
+
+
+@gluon.jit
 def _fold_log(s: gl.shared_memory_descriptor, row: Row, log: gl.tuple, SIZES: gl.constexpr) -> None:
     """Adds the log to S, both in shared memory and in the sequence's slot."""
     keys, updates, sums, newest = log
-    decayed = gl.convert_layout(
-        decay_updates(updates, sums, newest), gl.DotOperandLayout(1, _MMA, 2)
-    )
+    decayed = gl.convert_layout(decay_updates(updates, sums, newest), _RIGHT)
     shared_keys = gl.allocate_shared_memory(keys.dtype, keys.shape, _SHARED_MATRIX, keys)
-    key_dims = gl.arange(0, _FOLD_ROWS, gl.SliceLayout(1, _MMA))[:, None]
-    value_dims = gl.arange(0, SIZES.value_dim, gl.SliceLayout(0, _MMA))[None, :]
-    for first in gl.static_range(0, SIZES.key_dim, _FOLD_ROWS):
-        own = shared_keys.slice(first, _FOLD_ROWS, 1).permute([1, 0])
-        cells = folded_cells(row.state, first + key_dims, value_dims, SIZES)
-        tile = load_folded(cells, row.num_earlier > row.num_logged, SIZES) * gl.exp(newest)
-        tile = mma_v2(own.load(gl.DotOperandLayout(0, _MMA, 2)), decayed, tile)
-        s.slice(first, _FOLD_ROWS).store(store_folded(cells, tile, SIZES))
+    cells, mask = _cells(row, _TILE_KEYS, SIZES)
+    has_folded = row.num_earlier > row.num_logged
+    ahead = load_folded((cells, mask), has_folded, SIZES)
+    for first in gl.static_range(0, SIZES.key_dim, _TILE_KEYS):
+        tile, next_cells = ahead, cells + _TILE_KEYS * SIZES.value_dim
+        if first + _TILE_KEYS < SIZES.key_dim:
+            ahead = load_folded((next_cells, mask), has_folded, SIZES)
+        own = shared_keys.slice(first, _TILE_KEYS, 1).permute([1, 0]).load(_LEFT)
+        added = mma_v2(own, decayed, gl.zeros(tile.shape, gl.float32, _MMA))
+        # `convert_layout` would use less shared memory, but eight times as many barriers.
+        moved = gl.allocate_shared_memory(gl.float32, tile.shape, _SHARED_OPERAND, added)
+        tile = tile * gl.exp(newest) + moved.load(tile.type.layout)
+        s.slice(first, _TILE_KEYS).store(store_folded((cells, mask), tile, SIZES))
+        cells = next_cells
+
+
+@gluon.jit
+def _read_state(
+    s: gl.shared_memory_descriptor, q: gl.tensor, k: gl.tensor, SIZES: gl.constexpr
+) -> gl.tensor:
+    """Returns a tile whose first row is q times S, and whose second is k times S."""
+    is_first = (gl.arange(0, LOG, gl.SliceLayout(1, _KEYS)) == 0)[:, None]
+    both = gl.where(is_first, q[None, :], k[None, :]).to(s.dtype)
+    shared = gl.allocate_shared_memory(s.dtype, both.shape, _SHARED_OPERAND, both)
+    reads = gl.zeros([LOG, SIZES.value_dim], gl.float32, _MMA)
+    for first in gl.static_range(0, SIZES.key_dim, _TILE_KEYS):
+        own = shared.slice(first, _TILE_KEYS, 1).load(_LEFT)
+        reads = mma_v2(own, s.slice(first, _TILE_KEYS).load(_RIGHT), reads)
+    return reads
 
 
 @gluon.jit
@@ -136,7 +157,7 @@ def replay_decode_kernel(
     SIZES: gl.constexpr = layer_sizes(HEAD_SIZES)
     KEYS: gl.constexpr = SIZES.key_dim
     VALUES: gl.constexpr = SIZES.value_dim
-    # The log's updates are one tile, and S is several. Each thread's sums over them are a *part*.
+    # The log's updates are one tile. Each thread's sums over its rows are a *part*.
     PARTS: gl.constexpr = 512 // VALUES
     TILE: gl.constexpr = _tile_layout(VALUES, LOG // PARTS)
     ROWS: gl.constexpr = gl.SliceLayout(1, TILE)
@@ -159,19 +180,13 @@ def replay_decode_kernel(
     keys = load_log_keys(row.state, span, key_entries, gl.arange(0, KEYS, KEY_COLUMNS), SIZES)
     updates = load_log_updates(row.state, span, entries, columns, SIZES)
     sums, newest = load_log_decays(row.state, span, entries)
-    COPIED: gl.constexpr = _copy_layout(VALUES, updates.dtype == gl.bfloat16)
-    copied_rows = gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))[:, None]
-    copied_columns = gl.arange(0, VALUES, gl.SliceLayout(0, COPIED))[None, :]
-    cells, _ = folded_cells(row.state, copied_rows, copied_columns, SIZES)
-    s = gl.allocate_shared_memory(cells.dtype.element_ty, [KEYS, VALUES], _SHARED_STATE)
-    async_load(s, cells, span[0] > 0)
+    s = gl.allocate_shared_memory(updates.dtype, [KEYS, VALUES], _SHARED_OPERAND)
+    async_load(s, _cells(row, KEYS, SIZES)[0], span[0] > 0)
     async_copy.commit_group()
     await_inputs()
     token = load_token(inputs, row.start * STRIDE, row, head, SIZES)
     if num_logged + row.count > LOG:
         async_copy.wait_group(0)
-        # No thread may replace S while another still copies it.
-        debug_barrier()
         _fold_log(s, row, (keys, updates, sums, newest), SIZES)
         updates, sums = gl.zeros_like(updates), gl.zeros_like(sums)
         num_logged, newest = 0, 0.0
@@ -202,16 +217,12 @@ def replay_decode_kernel(
             k_scale = gl.rsqrt(gl.sum(k * k, 0) + L2_NORM_EPS)
             k_part = _read_log(keys, updates, decays, k)
         async_copy.wait_group(0)
-        q_reads = gl.zeros([LOG, VALUES], gl.float32, TILE)
-        k_reads = gl.zeros([LOG, VALUES], gl.float32, TILE)
-        for first in gl.static_range(0, KEYS, LOG):
-            tile = s.slice(first, LOG).load(TILE).to(gl.float32)
-            q_reads += tile * shared_q.slice(first, LOG).load(ROWS)[:, None]
-            if SIZES.is_delta:
-                k_reads += tile * shared_k.slice(first, LOG).load(ROWS)[:, None]
-        parts.index(0).store(q_part + s_decay * _sum_in_threads(q_reads))
+        reads = gl.convert_layout(_read_state(s, q, k, SIZES), TILE) * s_decay
+        parts.index(0).store(q_part + _sum_in_threads(gl.where(entries[:, None] == 0, reads, 0.0)))
         if SIZES.is_delta:
-            parts.index(1).store(k_part + s_decay * _sum_in_threads(k_reads))
+            parts.index(1).store(
+                k_part + _sum_in_threads(gl.where(entries[:, None] == 1, reads, 0.0))
+            )
 
         out, update = _sum_parts(parts.index(0), COLUMNS), shared_v.load(COLUMNS)
         if SIZES.is_delta:
@@ -236,7 +247,7 @@ def replay_decode_kernel(
 
 def supports(shape: LinearShape, out: Tensor) -> bool:
     is_usual = shape.key_dim == 128 and shape.value_dim in _REGISTERS
-    return is_usual and out.dtype != torch.float32 and card_of(out.device).capability >= 80
+    return is_usual and out.dtype == torch.bfloat16 and card_of(out.device).capability >= 80
 
 
 def options(shape: LinearShape) -> dict[str, int]:
