@@ -28,7 +28,7 @@ GEMMA4_31B = {
 
 @pytest.fixture
 def choose(monkeypatch):
-    def choose(values, free_gib, step_gib):
+    def choose(values, free_gib, step_gib, num_sms=132):
         """`free_gib` is what the weights leave, and `step_gib` what is kept for activations."""
         spec = read_spec(Config(values))[1]
         slot_bytes = sum(it.num_bytes(torch.bfloat16) for it in spec.states)
@@ -36,7 +36,8 @@ def choose(monkeypatch):
         def measure(limits, make_runner):
             return int((free_gib - step_gib) * GIB) - limits.max_batch_size * slot_bytes
 
-        monkeypatch.setattr(sizing, "_room_for_state", lambda world: int(free_gib * GIB))
+        monkeypatch.setattr(sizing, "_free_after_weights", lambda world: int(free_gib * GIB))
+        monkeypatch.setattr(sizing, "count_sms", lambda device: num_sms)
         monkeypatch.setattr(sizing, "_free_device_bytes", measure)
         world = SimpleNamespace(
             device=torch.device("cuda"), shard=WHOLE, least=int, place=SimpleNamespace(num_local=1)
@@ -74,3 +75,11 @@ def test_large_windowed_layers_do_not_take_the_contexts_memory(
 def test_windowed_layers_keep_the_memory_that_a_window_needs(choose):
     limits = choose(GEMMA4_31B, free_gib=1.1, step_gib=0)
     assert limits.max_model_len > 1024
+
+
+def test_the_default_batch_follows_the_card_and_the_model(choose):
+    llama = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    assert [choose(llama, gib, 4).max_batch_size for gib in (124, 64, 8)] == [1024, 512, 256]
+    assert choose(llama, 124, 4, num_sms=58).max_batch_size == 256
+    # Its windows would otherwise take the memory that long contexts need.
+    assert choose(GEMMA4_31B, 80, 6).max_batch_size == 256
