@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm, whose weights an adapter may replace."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -31,16 +32,17 @@ class LayerNorm(Norm):
         weight = weights.read(f"{name}.weight", size)
         bias = weights.read(f"{name}.bias", size) if has_bias else None
         super().__init__(name, weight, bias, eps)
+        # The kernels take a norm without a bias for an RMSNorm.
+        self._kernel_bias = torch.zeros_like(weight) if bias is None else bias
 
     def __call__(self, x: Tensor, adapt: Adapt = None) -> Tensor:
         if adapt and (changes := adapt.norm_changes(self)):
-            assert self.bias is not None, "the adapted kernel would take this for an RMSNorm"
-            return add_adapted_norm(x, None, self.weight, self.bias, self._eps, changes)[0]
+            return add_adapted_norm(x, None, self.weight, self._kernel_bias, self._eps, changes)[0]
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Adds x to the residual in place, and returns the sum's norm and the sum."""
-        return add_layer_norm(x, residual, self.weight, self.bias, self._eps)
+        return add_layer_norm(x, residual, self.weight, self._kernel_bias, self._eps)
 
 
 class RmsNorm(Norm):

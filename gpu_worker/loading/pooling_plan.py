@@ -187,8 +187,10 @@ class PoolingFolder:
         if asked_mode != "auto":
             raise StartupError("--pooling is for a model whose modules.json lists no Pooling")
         pooling = self._read(f"{self._modules[1][1].get('path', str)}/config.json")
-        config.excludes_prompt = not pooling.get("include_prompt", bool, True)
         modes = _read_modes(pooling)
+        # The last token is the same with the prompt or without it.
+        includes_prompt = pooling.get("include_prompt", bool, True) or modes == ("lasttoken",)
+        config.excludes_prompt = not includes_prompt
         size, stages = len(modes) * hidden_size, list[Dense | None]()
         for kind, module in self._modules[2:]:
             if kind == "Normalize":
@@ -220,19 +222,19 @@ class PoolingFolder:
         if asked:
             if len(asked) > 2 or not (path := self._files.first_of(["tokenizer.json"])):
                 raise StartupError("--label-tokens takes one or two tokens of a tokenizer.json")
-            token_ids = tuple(map(Tokenizer.from_file(str(path)).token_to_id, asked))
-            if None in token_ids:
-                missing = asked[token_ids.index(None)]
-                raise StartupError(f"--label-tokens: the vocabulary has no token {missing!r}")
-            return token_ids
+            vocabulary = Tokenizer.from_file(str(path)).get_vocab()
+            if missing := [token for token in asked if token not in vocabulary]:
+                raise StartupError(f"--label-tokens: the vocabulary has no token {missing[0]!r}")
+            return tuple(vocabulary[token] for token in asked)
         if "LogitScore" not in self._kinds:
             return ()
         own = self._read(f"{self._modules[1][1].get('path', str)}/config.json")
-        true_id, false_id = own.values.get("true_token_id"), own.values.get("false_token_id")
-        token_ids = (true_id,) if false_id is None else (true_id, false_id)
-        if not all(type(it) is int and it >= 0 for it in token_ids):
-            own.refuse("true_token_id", "it and false_token_id must be token ids")
-        return token_ids
+        has_false = own.values.get("false_token_id") is not None
+        keys = ("true_token_id", "false_token_id")[: 1 + has_false]
+        for key in keys:
+            if type(own.values.get(key)) is not int or own.values[key] < 0:
+                own.refuse(key, "expected a token id")
+        return tuple(own.values[key] for key in keys)
 
     def _read_activation(self, num_labels: int) -> pb.ScoreActivation.ValueType:
         """A cross-encoder names its activation, in a place that depends on its release."""

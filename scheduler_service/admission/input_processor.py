@@ -121,6 +121,10 @@ class InputProcessor:
     def num_open(self) -> int:
         return self._open_requests.total
 
+    def max_open_requests(self, tenant: str) -> int:
+        """Returns the most requests that the tenant could have open."""
+        return self._rules_of(tenant).max_open_requests or self.settings.max_open_requests
+
     def open(
         self,
         request: pb.GenerateRequest,

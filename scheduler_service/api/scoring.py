@@ -75,6 +75,7 @@ class Scorer:
         responses: list[GenerateResponse] = []
         running: deque[tuple[int, asyncio.Future[GenerateResponse]]] = deque()
         num_started, digest = 0, ""
+        max_open = min(_MAX_OPEN_BATCHES, self._inputs.max_open_requests(base.tenant))
 
         async def finish_oldest() -> None:
             start, call = running.popleft()
@@ -93,7 +94,7 @@ class Scorer:
                 num_started += num_prompts(request)
                 # This lets the batch be tokenised while the next one is built.
                 await asyncio.sleep(0)
-                if len(running) == _MAX_OPEN_BATCHES:
+                if len(running) == max_open:
                     await finish_oldest()
             while running:
                 await finish_oldest()

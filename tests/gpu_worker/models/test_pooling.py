@@ -22,11 +22,12 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 LENGTHS = (1, 5, 16, 17, 33, 64, 2)
 TEXTS = ["a", "An octavo has eight leaves.", "Grüße, 書 🦊", "folded three times " * 20]
+# Like Qwen3-Reranker's, it picks its messages by role.
 RERANK_TEMPLATE = (
-    "{% for m in messages %}"
-    "{% if m.role == 'system' %}<Instruct>: {% elif m.role == 'query' %}<Query>: "
-    "{% elif m.role == 'document' %}<Document>: {% endif %}{{ m.content }}\n"
-    "{% endfor %}<|im_end|>\n<|im_start|>assistant\n"
+    "{% macro text(role) %}"
+    "{{ messages | selectattr('role', 'eq', role) | map(attribute='content') | first }}"
+    "{% endmacro %}<|im_start|>user\n<Instruct>: {{ text('system') }}\n<Query>: {{ text('query') }}"
+    "\n<Document>: {{ text('document') }}<|im_end|>\n<|im_start|>assistant\n\n"
 )
 
 
@@ -130,6 +131,22 @@ def test_a_model_that_generates_may_embed_in_the_same_steps(tmp_path):
     hidden = [model.model(torch.tensor([it])).last_hidden_state[0, -1] for it in sources]
     assert_close(pooled.embedding, torch.stack(hidden).detach())
     assert beside.token_ids == alone.token_ids
+
+
+def test_a_mean_starts_again_after_a_preemption(tmp_path):
+    (model := tiny_model()).save_pretrained(tmp_path)
+    (source,), steps = random_inputs(model, [60]), []
+    engine = Engine(tmp_path, pooling="mean", max_batch_tokens=16, tokens_per_block=4)
+
+    def preempt_once(step):
+        steps.append(step)
+        if len(steps) == 3:
+            engine.planner.queues.preempt(*step.scheduled_tokens)
+
+    (answer,) = engine.generate_all([(source, {"embedding": True})], preempt_once)
+    assert answer.metrics.num_preemptions == 1
+    hidden = model.model(torch.tensor([source])).last_hidden_state[0]
+    assert_close(answer.embedding, hidden.mean(dim=0).detach())
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from gpu_worker.batch.inputs import InputBuilder
 from gpu_worker.device import cuda_graphs
 from tests.support import parity, vision
 from tests.support.checkpoints import TINY, tiny_model
+from tests.support.classifiers import logits_of, tiny_classifier
 from tests.support.encoders import (
     as_option,
     assert_decoder_match,
@@ -81,6 +82,15 @@ def test_an_encoders_padding_changes_no_embedding(tmp_path, replayed):
         for source, answer in zip(sources, answers, strict=True):
             expected = model(torch.tensor([source])).last_hidden_state[0].detach().mean(dim=0)
             np.testing.assert_allclose(answer.embedding, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "modernbert"])
+def test_a_classifier_replays_graphs(tmp_path, replayed, kind):
+    (model := tiny_classifier(kind, pad_token_id=0)).save_pretrained(tmp_path)
+    engine, sources = with_graphs(Engine(tmp_path)), random_inputs(model, (1, 33, 40))
+    answers = engine.generate_all([(it, {"scores": True, "raw_scores": True}) for it in sources])
+    assert replayed[0].tokens > sum(map(len, sources))
+    np.testing.assert_allclose([it.scores for it in answers], logits_of(model, sources), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["t5", "whisper"])

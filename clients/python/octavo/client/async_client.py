@@ -131,8 +131,10 @@ class AsyncClient:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
-        if options.get("adapter") is not None and len(requests := list(requests)) > 1:
-            await self._pin_version(requests, timeout)
+        if options.get("adapter") is not None:
+            requests = list(requests)
+            if len(requests) > 1:
+                await self._pin_version(requests, timeout)
         return embeddings_of(inputs, await self._generate_all(requests, timeout))
 
     @overload

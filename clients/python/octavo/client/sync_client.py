@@ -134,8 +134,10 @@ class Client:
         Short prompts travel in batches. `timeout` is in seconds, and applies to each batch.
         """
         requests = embedding_requests(inputs, options, self._tenant)
-        if options.get("adapter") is not None and len(requests := list(requests)) > 1:
-            self._pin_version(requests, timeout)
+        if options.get("adapter") is not None:
+            requests = list(requests)
+            if len(requests) > 1:
+                self._pin_version(requests, timeout)
         return embeddings_of(inputs, self._generate_all(requests, timeout))
 
     @overload
