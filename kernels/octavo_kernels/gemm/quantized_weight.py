@@ -28,6 +28,8 @@ FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP8_BLOCK = 128
 # With block scales, cuBLAS needs a multiple of this many tokens.
 FP8_TOKEN_PADDING = 4
+# Up to this many tokens, rounding an INT4 weight to FP8 would take longer than it saves.
+MAX_W4A16_TOKENS = 512
 
 
 class QuantizedWeight(NamedTuple):
@@ -48,6 +50,8 @@ class QuantizedWeight(NamedTuple):
     # float32 [blocks of outputs, blocks of inputs], and the inputs fill whole blocks.
     # The model's dtype has 16 bits. Matmuls round all but a few tokens by `quantize_token_groups`.
     block_scales: Tensor | None = None
+    # With this, a step of over MAX_W4A16_TOKENS multiplies by the INT4 weight's `round_to_fp8`.
+    is_w4a8: bool = False
 
     @property
     def takes_quantized_tokens(self) -> bool:
@@ -83,6 +87,14 @@ class QuantizedWeight(NamedTuple):
     def dequantizes_by_block(self) -> bool:
         """Returns whether `dequantize_block` can read it. `load_weights` reads any, but slowly."""
         return self.is_fp4 or self.group_inputs % RUN_INPUTS == 0
+
+    @property
+    def four_bit_format(self) -> str | None:
+        """Returns "int4", "mxfp4" or "nvfp4" if Hopper's 4-bit loops can read the weight."""
+        if self.is_fp4:
+            return "mxfp4" if self.group_inputs == RUN_INPUTS else "nvfp4"
+        is_whole = self.group_inputs in (32, 64) or self.group_inputs % BLOCK_INPUTS == 0
+        return "int4" if self.is_packed and is_whole else None
 
     def select(self, rows: slice) -> "QuantizedWeight":
         """Returns those outputs alone, for the references. The kernels cannot take them.
