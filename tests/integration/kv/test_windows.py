@@ -106,7 +106,7 @@ def test_a_decoding_sequence_holds_only_what_its_window_needs(served):
     groups = [it for it in served.client.model_info().cache_groups if it.window_tokens]
     before = served.client.stats()
     [prompt] = random_prompts([3 * WINDOW], VOCAB, seed=4)
-    served.generate(prompt, max_tokens=3 * WINDOW)
+    served.generate(prompt, max_tokens=3 * WINDOW, max_draft_tokens=0)
     steps = served.client.stats(before[-1].iteration if before else 0)
     # The first decodes overlap the prompt's step, which holds all its blocks.
     free = [it.kv_cache.num_free_blocks_per_window_size[WINDOW] for it in steps[2:]]
