@@ -137,7 +137,7 @@ def test_the_python_clients_options_are_read_or_refused_unless_they_change_no_an
     # Each of these has an effect only beside an option that is refused.
     dependent = """top_p_min top_p_reset_id early_stopping diversity_rate extra_ids
         multimodal_positions multimodal_lengths multimodal_hashes context_phase_params
-        encoder_output_len"""
+        encoder_output_len prompt_name instruction raw_scores"""
     others = {*ChatBody.model_fields, *harmless.split(), *dependent.split()}
     for name in Options.__annotations__.keys() - others:
         assert refusal(ChatBody, {name: "changed"}).refused_fields == [name]

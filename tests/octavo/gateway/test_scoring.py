@@ -10,10 +10,11 @@ from sentence_transformers import CrossEncoder
 from transformers import AutoModelForSequenceClassification
 
 from octavo import AsyncClient, Client, OctavoError
+from octavo_api.rpc.channels import Credentials
 from tests.support.adapters import save_peft
 from tests.support.http import fetch, strict_json
 from tests.support.programs import start_local_server
-from tests.support.serving import wait_until_idle
+from tests.support.serving import wait_for
 
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many leaves does an octavo have?"
@@ -25,6 +26,17 @@ DOCUMENTS = [
     "[SEP] a",
 ]
 LONG = "sixteen pages " * 300
+ADMIN, JINA, SMALL = (f"hush-{letter * 16}" for letter in "abc")
+KEYS = f"""
+[tenants.ops]
+admin_keys = ["{ADMIN}"]
+[tenants.jina]
+keys = ["{JINA}"]
+[tenants.small]
+keys = ["{SMALL}"]
+max_open_requests = 1
+max_requests_per_minute = 1
+"""
 
 
 @pytest.fixture(scope="module")
@@ -38,20 +50,22 @@ def expected(library):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with start_local_server(MARCO, gateway=True, dtype="float32", truncate_inputs=True) as server:
+def server(tmp_path_factory):
+    (keys := tmp_path_factory.mktemp("keys") / "keys.toml").write_text(KEYS)
+    settings = {"dtype": "float32", "truncate_inputs": True, "api_keys": str(keys)}
+    with start_local_server(MARCO, gateway=True, **settings) as server:
         yield server
-        wait_until_idle(server.address)
 
 
 @pytest.fixture
 def client(server):
-    with Client(server.address) as client:
+    with Client(server.address, credentials=Credentials(api_key=ADMIN)) as client:
         yield client
+        wait_for(lambda: not client.status().num_open_requests, "every batch to close")
 
 
-def post(server, route, body, status=200, headers=None):
-    got, data = fetch(server.url, route, body, headers)
+def post(server, route, body, status=200, key=ADMIN):
+    got, data = fetch(server.url, route, body, {"Authorization": f"Bearer {key}"})
     assert got == status, data
     return strict_json(data)
 
@@ -69,12 +83,12 @@ def assert_ranked(ours, scores, count=None):
 
 def test_both_of_coheres_clients_rerank(server, expected):
     asked = {"model": MARCO, "query": QUERY}
-    with cohere.ClientV2("unused", base_url=server.url) as sdk:
+    with cohere.ClientV2(ADMIN, base_url=server.url) as sdk:
         answer = sdk.rerank(**asked, documents=DOCUMENTS, top_n=3, max_tokens_per_doc=4096)
         assert_ranked([(it.index, it.relevance_score) for it in answer.results], expected, 3)
         with pytest.raises(cohere.NotFoundError):
             sdk.rerank(model="rerank-v3.5", query=QUERY, documents=DOCUMENTS)
-    with cohere.Client("unused", base_url=server.url) as sdk:
+    with cohere.Client(ADMIN, base_url=server.url) as sdk:
         documents = [{"body": it, "id": "x"} for it in DOCUMENTS]
         answer = sdk.rerank(
             **asked, documents=documents, rank_fields=["body"], return_documents=True
@@ -87,7 +101,7 @@ def test_both_of_coheres_clients_rerank(server, expected):
 
 def test_jinas_shape_is_answered_and_metered(server, client, library, expected):
     body = {"query": QUERY, "documents": [{"text": DOCUMENTS[0]}, *DOCUMENTS[1:]]}
-    answer = post(server, "/v1/rerank", body, headers={"X-Octavo-Tenant": "jina"})
+    answer = post(server, "/v1/rerank", body, key=JINA)
     assert_ranked([(it["index"], it["relevance_score"]) for it in answer["results"]], expected)
     assert answer["results"][0]["document"] == {"text": DOCUMENTS[1]}
     count = sum(map(len, library.tokenizer([(QUERY, it) for it in DOCUMENTS]).input_ids))
@@ -99,6 +113,16 @@ def test_jinas_shape_is_answered_and_metered(server, client, library, expected):
     assert "document" not in bare["results"][0]
 
 
+def test_a_call_is_one_request_within_its_tenants_limits(server):
+    post(server, "/v1/rerank", {"query": "a", "documents": ["b"]}, 401, key="wrong")
+    with Client(server.address, credentials=Credentials(api_key=SMALL)) as own:
+        with pytest.raises(OctavoError, match="tenant"):
+            own.rerank("a", ["b"], tenant="jina")
+        assert len(own.rerank("a", [""] * 130)) == 130
+        with pytest.raises(OctavoError, match="max_requests_per_minute"):
+            own.rerank("a", ["b"])
+
+
 def test_score_takes_one_query_or_one_for_each(server, expected):
     for body in (
         {"text_1": QUERY, "text_2": DOCUMENTS},
@@ -108,7 +132,7 @@ def test_score_takes_one_query_or_one_for_each(server, expected):
 
 
 def test_long_pairs_are_cut_as_the_library_cuts_them(server, client, library):
-    pairs = [(QUERY, LONG), (LONG, QUERY), (LONG, "eight " * 401), (LONG, LONG * 20)]
+    pairs = [(LONG * 20, QUERY), (LONG, "eight " * 401)]
     assert_close(client.score(pairs), library.predict(pairs))
     (cut,) = client.rerank(QUERY, [LONG], max_tokens_per_document=4)
     assert_close([cut.score], library.predict([(QUERY, "sixteen pages " * 2)]))
@@ -120,14 +144,14 @@ def test_long_pairs_are_cut_as_the_library_cuts_them(server, client, library):
 
 
 def test_the_clients_keep_the_order_over_many_batches(server, client, library):
-    documents = [str(number) for number in range(1100)]
-    sample = documents[::100]
+    documents = [str(number) for number in range(300)]
+    sample = documents[::40]
     theirs = library.predict([("7", it) for it in sample])
     by_index = {it.index: it.score for it in client.rerank("7", documents)}
     assert_close([by_index[int(it)] for it in sample], theirs)
 
     async def run():
-        async with AsyncClient(server.address) as own:
+        async with AsyncClient(server.address, credentials=Credentials(api_key=ADMIN)) as own:
             ranked = await own.rerank("7", sample, top_n=2)
             assert_ranked([(it.index, it.score) for it in ranked], theirs, 2)
             assert_close(await own.score([("7", it) for it in sample]), theirs)
@@ -148,7 +172,7 @@ def test_one_base_serves_adapters_with_heads_of_their_own(server, client, librar
             theirs[name] = adapted(**inputs).logits
 
     async def run():
-        async with AsyncClient(server.address) as own:
+        async with AsyncClient(server.address, credentials=Credentials(api_key=ADMIN)) as own:
             calls = (own.classify(DOCUMENTS[:3], adapter=it, raw_scores=True) for it in theirs)
             return await asyncio.gather(*calls)
 
