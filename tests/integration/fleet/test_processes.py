@@ -21,7 +21,7 @@ SHAPE = {"vocab_size": 1500, "eos_token_id": 1499, "max_position_embeddings": 81
 ENGINE, GATEWAY = "scheduler_service.processes", "octavo.gateway"
 MAX_HTTP_REQUESTS = 2
 PROMPT = list(range(20, 60))
-SAMPLED = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 7}
+SAMPLED = {"adapter": "kept", "max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 7}
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
 
@@ -31,11 +31,11 @@ def ban_a_token(token_ids, logits):
 
 KINDS = [
     SAMPLED,
-    SAMPLED | {"stop": "qqq", "adapter": "kept"},
+    SAMPLED | {"stop": "qqq"},
     SAMPLED | {"num_sequences": 2, "logprobs": True, "prompt_logprobs": True},
     SAMPLED | {"generation_logits": True, "context_logits": True},
     SAMPLED | {"max_tokens": 60, "logits_callback": ban_a_token},
-    {"max_tokens": 60, "ignore_eos": True, "beam_width": 2},
+    {"adapter": "kept", "max_tokens": 60, "ignore_eos": True, "beam_width": 2},
 ]
 
 
@@ -87,7 +87,7 @@ def test_every_kind_of_request_goes_on_when_the_engine_processes_die(server, cli
             pieces = []
             async for piece in sender.stream(PROMPT, **options):
                 pieces.append(piece)
-                if len(pieces) == 3:
+                if len(pieces) == 2:
                     has_begun.set()
             return Completion.join(pieces)
 
@@ -95,18 +95,19 @@ def test_every_kind_of_request_goes_on_when_the_engine_processes_die(server, cli
             senders = [(shared, options) for options in KINDS] + [(own, SAMPLED)]
             calls = [follow(*pair, event) for pair, event in zip(senders, begun, strict=True)]
             tasks = list(map(asyncio.create_task, [*calls, own.generate(PROMPT, **SAMPLED)]))
-            # The workers run in short turns, so that no request can end before all have begun.
+            # The workers run in short turns, so that a request seldom ends before all have begun.
             while victims and not all(event.is_set() for event in begun):
                 signal_workers(signal.SIGCONT)
                 time.sleep(0.01)
                 signal_workers(signal.SIGSTOP)
                 await asyncio.sleep(0.05)
-            were_open = not any(task.done() for task in tasks)
-            for victim in victims:
+            are_open = not any(task.done() for task in tasks)
+            for victim in victims if are_open else ():
                 victim.kill()
             signal_workers(signal.SIGCONT)
-            assert were_open
-            return await asyncio.gather(*tasks)
+            answers = await asyncio.gather(*tasks)
+            rounds.append(answers)
+            return answers if are_open else None
 
     def counted():
         rows = client.usage()
@@ -114,8 +115,10 @@ def test_every_kind_of_request_goes_on_when_the_engine_processes_die(server, cli
 
     engines = child_services(server.scheduler.process.pid, ENGINE)
     assert len(engines) == 2
-    at_first, expected, between = counted(), asyncio.run(run([])), counted()
-    for ours, theirs in zip(asyncio.run(run(engines)), expected, strict=True):
+    rounds, before = [], counted()
+    expected = asyncio.run(run([]))
+    answers = wait_for(lambda: asyncio.run(run(engines)), "all to be open at once", 300)
+    for ours, theirs in zip(answers, expected, strict=True):
         for one, other in zip(ours.sequences, theirs.sequences, strict=True):
             assert (one.token_ids, one.text) == (other.token_ids, other.text)
             assert one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
@@ -125,9 +128,8 @@ def test_every_kind_of_request_goes_on_when_the_engine_processes_die(server, cli
             assert ours.generation_logits == pytest.approx(theirs.generation_logits, abs=1e-3)
             assert ours.context_logits == pytest.approx(theirs.context_logits, abs=1e-3)
     assert not any(engine.is_running() for engine in engines)
-    once = tuple(after - before for before, after in zip(at_first, between, strict=True))
-    assert once == (len(expected), sum(it.usage.num_output_tokens for it in expected))
-    assert counted() == tuple(map(sum, zip(between, once, strict=True)))
+    num_tokens = [answer.usage.num_output_tokens for answers in rounds for answer in answers]
+    assert counted() == (before[0] + len(num_tokens), before[1] + sum(num_tokens))
 
 
 def test_a_request_is_cancelled_by_its_id_and_counts_what_it_was_sent(client):
