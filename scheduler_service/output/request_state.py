@@ -103,6 +103,8 @@ class RequestState:
         # An engine process's output goes by this stream, under this tag.
         self.stream: ClientStream | None = None
         self.tag = 0
+        # An engine process counts the tokens that it has sent more often than it lists them.
+        self.num_forwarded_tokens = 0
         # This is set if no peer could continue the request, since it has been sent logits.
         self.must_stay_here = False
         # Callbacks up to this id were made by an engine that the request has left.
@@ -164,6 +166,10 @@ class RequestState:
             or (self._own_stream and self._own_stream.messages)
         )
 
+    @property
+    def num_sent_tokens(self) -> int:
+        return self.num_forwarded_tokens or sum(map(len, self.sent_token_ids().values()))
+
     def sent_token_ids(self) -> dict[int, abc.Sequence[int]]:
         """Returns each sequence's tokens that the client has, from this call and earlier ones."""
         if self._resume_state:
@@ -203,7 +209,7 @@ class RequestState:
         assert self._resume_state
         self.request = self._resume_state.request()
         self._source = self.local = LocalRequest(self)
-        self._is_origin_due = True
+        self._is_origin_due, self.num_forwarded_tokens = True, 0
 
     def answer(self, result: executor_pb2.LogitsCallbackResult) -> None:
         """Takes the client's answer to a logits callback. A bad answer fails the request."""

@@ -25,6 +25,10 @@ class SentOutput(ResumeState):
         super().__init__(request)
         self._num_rows: dict[int, int] = {}
 
+    @property
+    def num_tokens(self) -> int:
+        return len(self._row_ids) + sum(len(it.token_ids) for it in self._sequences.values())
+
     def note(self, response: GenerateResponse) -> None:
         super().note(response)
         if response.logits or response.encoder_output or response.embedding or response.scores:

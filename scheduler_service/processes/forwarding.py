@@ -117,7 +117,10 @@ class ForwardedRequest:
         assert self._inbox
         state, had_tokens = self.state, self.state.timeline.num_yields
         report.history.restore(state)
-        self.num_recorded = self._inbox.num_messages
+        self.num_recorded, state.num_forwarded_tokens = (
+            self._inbox.num_messages,
+            self.sent.num_tokens,
+        )
         self.num_output_tokens, self.num_generated = report.num_output_tokens, report.num_generated
         if state.timeline.num_yields and not had_tokens:
             state.on_first_token(state)
@@ -198,5 +201,6 @@ class ForwardedRequest:
 
     def _count_sent(self) -> None:
         lengths = [len(sequence.token_ids) for sequence in self.sent.sequences]
+        self.state.num_forwarded_tokens = sum(lengths)
         self.num_output_tokens = max(self.num_output_tokens, sum(lengths))
         self.num_generated = max([self.num_generated, *lengths])

@@ -42,7 +42,7 @@ from scheduler_service.processes.messages import (
 )
 from scheduler_service.processes.outbox import Outbox
 
-_NEWS_PER_CHECKPOINT = 4
+_NEWS_PER_COUNT = 4
 
 _loan_numbers = count()
 
@@ -136,14 +136,16 @@ class EngineHost:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Sends news and checkpoints, until the main process has gone."""
+        """Sends news and the counts that metering needs, until the main process has gone."""
         for number in count(1):
             if await self.link.closes_within(NEWS_SECONDS):
                 return
             self.send_news()
-            if number % _NEWS_PER_CHECKPOINT == 0:
-                for outbox in list(self._outboxes.values()):
-                    self.deliver(outbox.take(is_checkpoint=True))
+            for outbox in list(self._outboxes.values()):
+                if number % _NEWS_PER_COUNT == 0:
+                    self.link.notify("take_counts", outbox.stream, outbox.count_tokens())
+                if outbox.has_quiet_output:
+                    self.deliver(outbox.take())
 
     def set_up(self, setup: Setup) -> None:
         self._settings, self._credentials = setup.settings, setup.credentials
@@ -321,7 +323,8 @@ class EngineHost:
         way_back = (
             partial(_WayBack, self, outbox, start.tag) if start.leaves_after_prefill else None
         )
-        self._engines[start.address].driver.submit(state, start.engine_request, claim, way_back)
+        with outbox.starting(start.tag):
+            self._engines[start.address].driver.submit(state, start.engine_request, claim, way_back)
 
     def _find(self, stream: int, tag: int) -> RequestState | None:
         outbox = self._outboxes.get(stream)
@@ -336,7 +339,7 @@ class EngineHost:
         due, self._due = self._due, set()
         for outbox in due:
             if self._outboxes.get(outbox.stream) is outbox:
-                self.deliver(outbox.take(is_checkpoint=False))
+                self.deliver(outbox.take())
 
     def _forget_if_empty(self, outbox: Outbox) -> None:
         if not outbox.output.open:

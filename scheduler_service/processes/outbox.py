@@ -1,6 +1,7 @@
 """An engine process's end of one client's stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from octavo_api.v1.executor_pb2 import MultiplexResponse
@@ -13,6 +14,12 @@ _RECEIPT_BYTES = 32 << 10
 _DELIVERY_OVERHEAD_BYTES = 1 << 10
 # A delivery takes all that is due, so that tokens and their logits stay together, up to this size.
 _MAX_DELIVERY_BYTES = 32 << 20
+# The main process keeps a stream's messages until a checkpoint, which follows this many of them or
+# of their bytes.
+_CHECKPOINT_MESSAGES = 256
+_CHECKPOINT_BYTES = 4 << 20
+# A stream with this many requests has output at nearly every step.
+_BUSY_REQUESTS = 16
 
 
 class Outbox:
@@ -27,12 +34,37 @@ class Outbox:
         self._on_due = on_due
         self._reports: list[Report] = []
         self._tags_to_report: set[int] = set()
+        self._quiet_tags: list[int] = []
         self._num_receipts_owed = self._num_bytes_since_receipt = 0
+        self._num_messages_since_checkpoint = self._num_bytes_since_checkpoint = 0
 
     def add(self, tag: int, state: RequestState, address: str) -> None:
         self.output.open[tag], self.addresses[tag] = state, address
         state.on_output = partial(self.output.note if self._is_multiplexed else self._note, tag)
         state.on_first_token = lambda _: self._tags_to_report.add(tag)
+
+    @contextmanager
+    def starting(self, tag: int) -> Iterator[None]:
+        """On a busy stream, lets a request's acknowledgement wait for the next delivery."""
+        state = self.output.open[tag]
+        on_output = state.on_output
+        if len(self.output.open) >= _BUSY_REQUESTS:
+            state.on_output = partial(self._quiet_tags.append, tag)
+        yield
+        state.on_output = on_output
+        if state.has_ended:
+            on_output()
+
+    def count_tokens(self) -> dict[int, tuple[int, int]]:
+        """Returns, by tag, how many tokens each request has been sent and has generated."""
+        return {
+            tag: (state.keep_resume_state().num_tokens, state.num_output_tokens)
+            for tag, state in self.output.open.items()
+        }
+
+    @property
+    def has_quiet_output(self) -> bool:
+        return bool(self._quiet_tags)
 
     def take_receipt(self) -> None:
         self._num_receipts_owed = max(self._num_receipts_owed - 1, 0)
@@ -48,15 +80,17 @@ class Outbox:
 
     def hand_back(self, tag: int, hold_id: int) -> Delivery:
         """Sends all that is due, and returns a request to the main process to run elsewhere."""
-        delivery = self.take(is_checkpoint=False, must_empty=True)
+        delivery = self.take(must_empty=True)
         delivery.reports.append(_report(tag, self.output.open[tag], Ending(hold_id=hold_id)))
         self.drop(tag)
         return delivery
 
-    def take(self, *, is_checkpoint: bool, must_empty: bool = False) -> Delivery:
+    def take(self, *, is_checkpoint: bool = False, must_empty: bool = False) -> Delivery:
         """Takes what the client is ready for, or with `must_empty` all that there is."""
         output, messages, num_bytes = self.output, [], 0
         is_ready = self._is_client_ready()
+        output.tags_with_output.update(dict.fromkeys(output.open.keys() & self._quiet_tags))
+        self._quiet_tags.clear()
         while output.tags_with_output and (
             must_empty or (is_ready and num_bytes < _MAX_DELIVERY_BYTES)
         ):
@@ -64,6 +98,12 @@ class Outbox:
             if data := message.SerializeToString():
                 messages.append(data)
                 num_bytes += len(data)
+        self._num_messages_since_checkpoint += len(messages)
+        self._num_bytes_since_checkpoint += num_bytes
+        is_checkpoint |= self._num_messages_since_checkpoint >= _CHECKPOINT_MESSAGES
+        is_checkpoint |= self._num_bytes_since_checkpoint >= _CHECKPOINT_BYTES
+        if is_checkpoint:
+            self._num_messages_since_checkpoint = self._num_bytes_since_checkpoint = 0
         tags = output.open.keys() if is_checkpoint else self._tags_to_report & output.open.keys()
         reports = [*self._reports, *(_report(tag, output.open[tag], None) for tag in tags)]
         self._reports, self._tags_to_report = [], set()

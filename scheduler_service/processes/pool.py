@@ -86,6 +86,12 @@ class EngineProcess:
         if inbox := self.inboxes.get(stream):
             inbox.take(*contents)
 
+    def take_counts(self, stream: int, counts: dict[int, tuple[int, int]]) -> None:
+        requests = inbox.requests if (inbox := self.inboxes.get(stream)) else {}
+        for tag, (num_sent, num_output) in counts.items():
+            if request := requests.get(tag):
+                request.state.num_forwarded_tokens, request.num_output_tokens = num_sent, num_output
+
     def take_news(self, news: dict[str, EngineNews]) -> None:
         self._num_checks_left = _MAX_SILENT_CHECKS if self.is_ready else _MAX_SILENT_CHECKS_STARTING
         for address, own in news.items():

@@ -74,7 +74,7 @@ class MeteredRequest:
         elif is_interrupted and beam_width(self._request.sampling):
             num_output = state.num_output_tokens  # Beams replace one another until the end.
         else:
-            num_output = sum(map(len, state.sent_token_ids().values()))
+            num_output = state.num_sent_tokens
         has_result = usage or num_output > self._num_claimed
         if not (has_result or is_interrupted or (ending == Ending.FINISHED and self._has_scores())):
             return None

@@ -13,8 +13,10 @@ from octavo import AsyncClient, Client, Completion, KvIndex
 from octavo.bench.vocabulary import write_tokenizer
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import save_tiny, tiny_model
+from tests.support.fleets import SimulatedFleet
 from tests.support.http import fetch, metric, sent
-from tests.support.programs import child_services, has_ended, start_local_server
+from tests.support.programs import OCTAVO, Program, child_services, has_ended, start_local_server
+from tests.support.proxy import Proxy
 from tests.support.serving import generate_all, random_prompts, wait_for, wait_until_idle
 
 SHAPE = {"vocab_size": 1500, "eos_token_id": 1499, "max_position_embeddings": 8192}
@@ -204,3 +206,27 @@ def test_draining_finishes_the_streams_and_leaves_no_process(server):
         assert b'"length"' in response.read()
     assert [it.process.returncode for it in (server.scheduler, server.gateway)] == [0, 0]
     wait_for(lambda: all(map(has_ended, children)), "every child to end")
+
+
+def test_a_gateway_spreads_requests_over_the_schedulers_behind_one_address(tmp_path):
+    with SimulatedFleet(tmp_path) as fleet:
+        workers = [fleet.add_worker() for _ in range(2)]
+        # With round-robin, a scheduler that has a worker relays nothing.
+        schedulers = [fleet.add_scheduler(routing="round-robin") for _ in workers]
+        wait_for(lambda: [len(it.held()) for it in schedulers] == [1, 1], "an even split")
+        balancer = fleet.enter_context(Proxy(schedulers[0].address))
+        flags = ("--server", balancer.address, "--http-port", 0, "--spread-requests")
+        gateway = fleet.enter_context(Program(*OCTAVO, "gateway", *flags))
+        url, body = (
+            gateway.wait_until_ready(),
+            {"model": "simulated", "prompt": [5], "max_tokens": 2},
+        )
+
+        def has_reached(reached):
+            assert fetch(url, "/v1/completions", body)[0] == 200
+            return [bool(it.num_tokens) for it in workers].count(True) == reached
+
+        wait_for(lambda: "sending requests to" in gateway.output, "the first scheduler")
+        assert has_reached(1)
+        balancer.target = schedulers[1].address
+        wait_for(lambda: has_reached(2), "requests at both schedulers")

@@ -31,7 +31,7 @@ from octavo_api.settings.core import FIELDS, SchedulerSettings, WorkerSettings
 _PARTS = {
     "kernels": ("octavo_kernels.bench", {"as_json", "only", "device", "config"}),
     "planner": ("scheduler_service.bench.planner", {"as_json", "only"}),
-    "fleet": ("scheduler_service.bench.fleet", {"as_json", "only"}),
+    "fleet": ("scheduler_service.bench.fleet", {"as_json", "only", "model", "baseline"}),
     "isolation": ("octavo.bench.isolation", {"as_json", "only"}),
     "gateway": ("octavo.bench.gateway_cost", {"as_json", "only"}),
     "kinds": ("octavo.bench.kinds", {"as_json", "only"}),
@@ -137,6 +137,10 @@ _Text = Annotated[
 _Plot = Annotated[
     Path | None, typer.Option(metavar="FILE.png", help="Draws latency against throughput.")
 ]
+_Baseline = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="With fleet: a checkout of another release, to compare."),
+]
 _Only = Annotated[
     list[str] | None,
     typer.Option(
@@ -174,6 +178,7 @@ def bench(
     text: _Text = None,
     plot: _Plot = None,
     only: _Only = None,
+    baseline: _Baseline = None,
     as_json: JsonFlag = False,
     *,
     settings: dict[str, Any],
@@ -185,7 +190,10 @@ def bench(
         flags = [f"--only={word}" for word in only or ()] + ["--json"] * as_json
         if part == "kernels" and "device" in settings:
             flags.append(f"--device={settings['device']}")
+        flags += [f"--{name}={it}" for name, it in (("model", model), ("baseline", baseline)) if it]
         raise typer.Exit(_run_part(part, flags))
+    if baseline:
+        raise BenchError("--baseline is for `octavo bench fleet`")
     if only:
         raise BenchError(f"--only is for `octavo bench` with one of: {', '.join(_PARTS)}")
     _require_no_conflict(context)
@@ -202,8 +210,7 @@ def bench(
         raise BenchError("--text is for `octavo bench perplexity`")
     if any(name in DRAFTING for name in names):
         _require_only_drafting(names, context)
-        batch = (input_tokens, concurrency)
-        _compare_drafting(names, model, server, runs, output_tokens, batch, as_json, settings)
+        _compare_drafting(names, model, server, runs, output_tokens, as_json, settings)
         return
     chosen = selection.named_workloads(names, trace)
     is_replayed = trace and all(workload.name != AGENTS for workload in chosen)
@@ -255,16 +262,14 @@ def _compare_drafting(
     server: str | None,
     runs: int,
     output_tokens: int | None,
-    batch: tuple[int | None, int | None],
     as_json: bool,
     settings: dict[str, Any],
 ) -> None:
-    """`batch` has the length of `verify`'s prompts, and their number."""
     speed_ups: list[SpeedUp] = []
     costs: list[StepCost] = []
     try:
         if "verify" in names:
-            costs.append(measure_step_cost(model, server, runs, output_tokens, settings, *batch))
+            costs.append(measure_step_cost(model, server, runs, output_tokens, settings))
         if chats := [name for name in TASKS if name in names]:
             speed_ups.extend(measure_speed_ups(chats, model, server, runs, output_tokens, settings))
     finally:
@@ -288,8 +293,7 @@ def _require_only_drafting(names: list[str], context: typer.Context) -> None:
     own = next(name for name in names if name in DRAFTING)
     if other := next((name for name in names if name not in DRAFTING), None):
         raise BenchError(f"{own} cannot join {other}: give it a command of its own")
-    for_verify = {"input_tokens", "concurrency"} if "verify" in names else set()
-    _require_options(own, {*_DRAFTING_OPTIONS, *for_verify, *FIELDS}, context)
+    _require_options(own, {*_DRAFTING_OPTIONS, *FIELDS}, context)
 
 
 def _require_alone(part: str, allowed: set[str], context: typer.Context) -> None:
