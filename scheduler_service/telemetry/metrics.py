@@ -10,7 +10,6 @@ from prometheus_client import (
     Gauge,
     Histogram,
     Metric,
-    ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
@@ -21,6 +20,7 @@ from octavo_api.auth.authenticator import Authenticator
 from octavo_api.http.hosts import HostPolicy
 from octavo_api.rpc.transport import worker_name
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
+from octavo_api.runtime.process_metrics import ServiceCollector
 from octavo_api.v1.executor_pb2 import WorkerStatus
 from scheduler_service.telemetry.usage_metrics import UsageMetrics
 
@@ -71,7 +71,7 @@ class Metrics:
         registry.register(_Collecting(lambda: _of_workers(statuses())))
         self.usage = UsageMetrics()
         registry.register(self.usage)
-        ProcessCollector("octavo_scheduler", registry=registry)
+        ServiceCollector("octavo_scheduler", registry=registry)
         own: dict[str, Any] = {"namespace": "octavo", "registry": registry}
 
         def seconds(name: str, meaning: str) -> Histogram:

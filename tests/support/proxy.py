@@ -9,9 +9,8 @@ class Proxy:
     """A connection is cut once it has brought `max_bytes` back, or would carry `poison` out."""
 
     def __init__(self, target):
-        host, port = target.rsplit(":", 1)
+        self.target = target
         self.mend()
-        self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -22,7 +21,9 @@ class Proxy:
     def _accept(self):
         with suppress(OSError):
             while True:
-                near, far = self._listener.accept()[0], socket.create_connection(self._target)
+                near = self._listener.accept()[0]
+                host, port = self.target.rsplit(":", 1)
+                far = socket.create_connection((host, int(port)))
                 for source, sink in ((near, far), (far, near)):
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     arguments = (source, sink, source is far)

@@ -13,13 +13,13 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
-    ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
 
 from octavo_api.runtime.buckets import LATENCY_BUCKETS
 from octavo_api.runtime.logs import log_event
+from octavo_api.runtime.process_metrics import ServiceCollector
 from octavo_api.runtime.tracing import start_span
 from octavo_api.v1.usage_pb2 import RateLimits
 
@@ -74,7 +74,7 @@ class LocalMetrics(HttpMetrics):
     def __init__(self, count_open: Callable[[], float]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
-        ProcessCollector("octavo_gateway", registry=registry)
+        ServiceCollector("octavo_gateway", registry=registry)
         self._requests = Counter(
             "octavo_http_requests", "Requests that ended.", ["route", "status"], registry=registry
         )
