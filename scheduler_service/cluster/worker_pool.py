@@ -126,13 +126,14 @@ class WorkerPool:
     async def _check_and_lease(self, worker: KnownWorker, stubs: WorkerStubs) -> None:
         info = await stubs.steps.GetInfo(worker_pb2.GetInfoRequest(), timeout=_INFO_TIMEOUT_SECONDS)
         model = await self._model_info.check(info, stubs.steps)
+        self._set_info(worker, info)
         if worker.is_wanted and not self.is_draining:
             async with self._reserve(worker.address):
                 # Reserving may have taken a while.
                 if worker.is_wanted and not self.is_draining:
                     return await self._lease(worker, stubs, info, model)
         worker.problem = ""
-        return self._set_info(worker, info)
+        return None
 
     async def _lease(
         self,
@@ -146,13 +147,8 @@ class WorkerPool:
             num_valid_token_ids=model.vocab_size,
             step_timeout_seconds=step_timeout(info, self._settings),
         )
-        try:
-            lease = await stubs.steps.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
-                self._set_info(worker, info)
-            raise
-        worker.info, worker.problem = info, ""
+        lease = await stubs.steps.Lease(request, timeout=_LEASE_TIMEOUT_SECONDS)
+        worker.problem = ""
         return await self._drive(worker, lease, stubs)
 
     def _set_info(self, worker: KnownWorker, info: worker_pb2.GetInfoResponse | None) -> None:
