@@ -29,6 +29,7 @@ _LARGEST_FP8 = tl.constexpr(LARGEST_CODES[torch.float8_e4m3fn])
 _GROUP = tl.constexpr(FP8_BLOCK)
 # A program of the kernel for groups takes one group of this many tokens.
 _TILE_TOKENS = 32
+_MATMUL_TILE_TOKENS = (16, 64, 128, 256)
 
 
 @triton.jit
@@ -113,13 +114,15 @@ def _quantize_rows(
 ) -> QuantizedTokens:
     """`norm` is the residual, the norm's weight and its epsilon."""
     row, has_groups = weight.values.shape[1], weight.block_scales is not None
-    if has_groups:
-        codes, scales = _room_for_groups(x, row)
-    else:
-        codes = weight.values.new_empty(len(x), row)
-        scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    # TMA is slow past a tensor's last row, so the codes have room for the matmul's whole last tile.
+    unit = next((it for it in _MATMUL_TILE_TOKENS if len(x) <= it), _MATMUL_TILE_TOKENS[-1])
+    codes = x.new_empty(-(-len(x) // unit) * unit, row, dtype=weight.values.dtype)
+    num_rows = _padded_for_groups(len(x)) if has_groups else len(x)
+    scales = x.new_empty(
+        (row // FP8_BLOCK, num_rows) if has_groups else (num_rows, 1), dtype=torch.float32
+    )
     (residual, norm_weight, eps), block = norm, 1 << (row - 1).bit_length()
-    _quantize_rows_kernel[(len(codes),)](
+    _quantize_rows_kernel[(num_rows,)](
         x,
         residual,
         norm_weight,
@@ -141,9 +144,7 @@ def _quantize_rows(
 
 
 def quantize_inputs(x: Tensor, weight: QuantizedWeight) -> QuantizedTokens:
-    if weight.block_scales is None:
-        return _quantize_rows(x.contiguous(), weight)
-    return QuantizedTokens(weight, *quantize_token_groups(x), len(x), x.dtype)
+    return _quantize_rows(x.contiguous(), weight)
 
 
 def quantize_norm(
@@ -180,16 +181,15 @@ def _quantize_token_groups_kernel(
     tl.store(scales_ptr + group * padded_tokens + tokens, scales, tokens < padded_tokens)
 
 
-def _room_for_groups(x: Tensor, num_inputs: int) -> tuple[Tensor, Tensor]:
-    padded_tokens = -(-len(x) // FP8_TOKEN_PADDING) * FP8_TOKEN_PADDING
-    codes = x.new_empty(padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
-    return codes, x.new_empty(num_inputs // FP8_BLOCK, padded_tokens, dtype=torch.float32)
+def _padded_for_groups(num_tokens: int) -> int:
+    return -(-num_tokens // FP8_TOKEN_PADDING) * FP8_TOKEN_PADDING
 
 
 def quantize_token_groups(x: Tensor) -> tuple[Tensor, Tensor]:
     num_tokens, num_inputs = x.shape
-    codes, scales = _room_for_groups(x, num_inputs)
-    padded_tokens = len(codes)
+    padded_tokens = _padded_for_groups(num_tokens)
+    codes = x.new_empty(padded_tokens, num_inputs, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(num_inputs // FP8_BLOCK, padded_tokens, dtype=torch.float32)
     _quantize_token_groups_kernel[(len(scales) * -(-padded_tokens // _TILE_TOKENS),)](
         x.contiguous(),
         codes,

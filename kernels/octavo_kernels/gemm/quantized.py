@@ -11,13 +11,19 @@ from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.gemm.block_scaled_matmul import block_scaled_matmul
 from octavo_kernels.gemm.dequantize import dequantize
 from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
+from octavo_kernels.gemm.hopper_matmul import hopper_matmul, suits_hopper_matmul
 from octavo_kernels.gemm.quantize_tokens import quantize_activation, quantize_inputs
 from octavo_kernels.gemm.quantized_matvec import quantized_matvec
 from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedTokens, QuantizedWeight, Tokens
 from octavo_kernels.gemm.reference.dense import linear
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import Tile
-from octavo_kernels.runtime.hardware import QUANTIZED_TOKEN_COUNTS, count_sms, is_hopper
+from octavo_kernels.runtime.hardware import (
+    MIXED_STEP_TOKENS,
+    QUANTIZED_TOKEN_COUNTS,
+    count_sms,
+    is_hopper,
+)
 
 # Cards other than Hopper get this tile, which fits their shared memory and has not been tuned.
 _MODEST_TILE = Tile(64, 64, 128, 4, 3)
@@ -47,6 +53,8 @@ _SHARING_TILES = {
     128: Tile(128, 128, 128, 4, 3),
 }
 _LARGE_TILE = Tile(256, 128, 128, 8, 4)
+# With rows this long, a weight has few tiles for cuBLAS, which does not share them among the SMs.
+_LONG_ROW_INPUTS = 8192
 # These are for block-scaled FP8, in the form of `_DEQUANTIZING_TILES`.
 _BLOCK_SCALED_TILES = {
     16: (Tile(16, 64, 256, 4, 4), 2),
@@ -92,6 +100,12 @@ def quantized_gated_linear(
     activation: Activation,
     next_weight: QuantizedWeight | None,
 ) -> Tokens:
+    x = _quantize_if_needed(x, weight)
+    if isinstance(x, QuantizedTokens) and _suits_hopper(x, weight):
+        out = x.codes.new_empty(len(x), len(weight.values) // 2, dtype=x.dtype)
+        return hopper_matmul(
+            x.codes, weight.values, (x.scales, weight.scales), bias, activation, out
+        )
     y = quantized_linear(x, weight, bias, None)
     if next_weight is None:
         return activate(y, activation)
@@ -108,6 +122,11 @@ def _quantize_if_needed(x: Tokens, weight: QuantizedWeight) -> Tokens:
     return x.contiguous()
 
 
+def _suits_hopper(x: QuantizedTokens, weight: QuantizedWeight) -> bool:
+    is_by_row = weight.block_scales is None and x.dtype != torch.float32
+    return is_by_row and suits_hopper_matmul(len(x), weight.values)
+
+
 def _token_class(num_tokens: int) -> int | None:
     return next((count for count in QUANTIZED_TOKEN_COUNTS if num_tokens <= count), None)
 
@@ -117,13 +136,16 @@ def _eight_bit_matmul(
 ) -> Tensor:
     codes, scales = x.codes, x.scales
     out = codes.new_empty(len(x), len(weight.values), dtype=x.dtype) if out is None else out
+    is_mixed = QUANTIZED_TOKEN_COUNTS[-1] < len(x) <= MIXED_STEP_TOKENS
+    if is_mixed and weight.num_inputs >= _LONG_ROW_INPUTS and _suits_hopper(x, weight):
+        return hopper_matmul(codes, weight.values, (scales, weight.scales), bias, None, out)
     tile = _scaled_tile(weight, _token_class(len(x)))
     suits_torch = (
         codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0
     )
     # PyTorch's FP8 matmul has no narrow tiles, but its wide ones are a little faster than ours.
     if suits_torch and tile.outputs == _LARGE_TILE.outputs:
-        operands = codes, weight.values.T, scales, weight.scales[None]
+        operands = codes[: len(x)], weight.values.T, scales, weight.scales[None]
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
     else:
         scaled_matmul(codes, scales, weight, bias, out, tile)
@@ -148,7 +170,7 @@ def _block_scaled_matmul(
         tokens >= _CUBLAS_BLOCK_TOKENS and tokens * num_outputs >= _CUBLAS_BLOCK_RESULTS
     )
     if suits_cublas and is_large:
-        operands = codes, weight.values.T, scales.T, weight.block_scales.T
+        operands = codes[: scales.shape[1]], weight.values.T, scales.T, weight.block_scales.T
         y = torch._scaled_mm(*operands, out_dtype=x.dtype)[: len(x)]
         return y if out is None else out.copy_(y)
     out = codes.new_empty(len(x), num_outputs, dtype=x.dtype) if out is None else out

@@ -117,7 +117,7 @@ class QuantizedTokens:
 
     weight: QuantizedWeight
     # The codes are [tokens, padded inputs] and the scales float32 [tokens, 1]. For a block-scaled
-    # weight they are as `quantize_token_groups` returns them.
+    # weight they are as `quantize_token_groups` returns them. Rows of junk may follow the codes.
     codes: Tensor
     scales: Tensor
     num_tokens: int

@@ -62,7 +62,7 @@ def scaled_matmul(
     out: Tensor,
     tile: Tile,
 ) -> None:
-    num_tokens, (num_outputs, row_size) = len(codes), weight.values.shape
+    num_tokens, (num_outputs, row_size) = len(out), weight.values.shape
     band_tiles = -(-min(num_tokens, _BAND_TOKENS) // tile.tokens)
     grid = band_tiles, -(-num_outputs // tile.outputs), -(-num_tokens // _BAND_TOKENS)
     _scaled_matmul_kernel[grid](

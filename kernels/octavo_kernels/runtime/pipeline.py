@@ -14,6 +14,7 @@ def _first_of(owner: object, *names: str) -> Any:
 
 # These were renamed after Triton 3.6.
 tma_load = _first_of(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _first_of(tma, "async_store", "async_copy_shared_to_global")
 async_load = _first_of(async_copy, "async_load", "async_copy_global_to_shared")
 sync_warps = _first_of(gl, "barrier", "thread_barrier")
 reinterpret = _first_of(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")

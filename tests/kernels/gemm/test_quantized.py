@@ -92,8 +92,9 @@ def assert_near(actual, expected, codes):
 
 
 def assert_same_codes(tokens, expected):
-    for ours, theirs in zip((tokens.codes, tokens.scales), expected, strict=True):
-        assert torch.equal(ours.float(), theirs.float())
+    codes, scales = expected
+    assert torch.equal(tokens.codes[: len(tokens)].float(), codes[: len(tokens)].float())
+    assert torch.equal(tokens.scales, scales)
 
 
 def check_matmul(codes, dtype, tokens, has_bias=True):
