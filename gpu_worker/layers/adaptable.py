@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from gpu_worker.loading.weights import ALL
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.moe.tiles import SortedRouting
 from octavo_kernels.runtime.tensors import NormChanges
 
@@ -51,8 +52,19 @@ class Adaptable(ABC):
 class Adapters(Protocol):
     """The LoRA adapters of a step, bound to the rows of its activations."""
 
-    def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
-        """Given a layer's input and its base output, changes the output in place."""
+    def __call__(
+        self,
+        layer: Adaptable,
+        x: Tensor,
+        y: Tensor,
+        is_x_ready: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        """Given a layer's input and its base output, changes the output in place and returns it.
+
+        With an `activation`, it returns that of the changed output instead, and y is undefined.
+        With `is_x_ready`, the adapters may read x while the base matmul still runs.
+        """
 
     def norm_changes(self, norm: Adaptable) -> NormChanges | None:
         """Returns None for a norm that no adapter may replace."""

@@ -13,7 +13,6 @@ from gpu_worker.layers.embedding import read_vocabulary
 from gpu_worker.loading.matrix import Matrix
 from gpu_worker.loading.weights import ALL, HEAD, MatrixPart, MatrixSource, Weights
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.elementwise import activate
 from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.gemm import quantized_gated_linear, quantized_linear
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight, Tokens
@@ -182,16 +181,16 @@ class Linear(Adaptable):
     def __call__(self, x: Tokens, adapt: Adapt, out: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor):
             return quantized_linear(x, x.weight, self.bias, out)
-        y = self.stored.matmul(x, self.bias, out)
         if adapt:
-            adapt(self, x, y)
-        return y
+            return adapt(self, x, *self.stored.matmul_before_lora(x, self.bias, out))
+        return self.stored.matmul(x, self.bias, out)
 
     def gated(self, x: Tokens, adapt: Adapt, activation: Activation, down: "Linear") -> Tokens:
         """Returns the input of `down`: the activation of this layer's gates and ups."""
         if adapt:
             # An adapter comes between the matmul and the activation.
-            return activate(self(x, adapt), activation)
+            assert isinstance(x, Tensor)
+            return adapt(self, x, *self.stored.matmul_before_lora(x, self.bias, None), activation)
         after = down.rounds_for(len(x), adapt)
         if isinstance(x, Tensor):
             return self.stored.gated_matmul(x, self.bias, activation, after)

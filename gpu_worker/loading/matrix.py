@@ -10,7 +10,7 @@ from torch import Tensor
 
 from octavo_kernels.elementwise import activate
 from octavo_kernels.elementwise.activation_kinds import Activation
-from octavo_kernels.gemm import gated_linear, linear
+from octavo_kernels.gemm import gated_linear, linear, linear_before_lora
 from octavo_kernels.gemm.quantized_weight import QuantizedWeight, Tokens
 from octavo_kernels.moe import grouped_matmul
 from octavo_kernels.moe.epilogue import Epilogue
@@ -45,6 +45,12 @@ class Matrix(ABC):
         `after` is the next matrix's `rounds_for`, and the result may be quantised for it.
         """
         return activate(self.matmul(x, bias, None), activation)
+
+    def matmul_before_lora(
+        self, x: Tensor, bias: Tensor | None, out: Tensor | None
+    ) -> tuple[Tensor, bool]:
+        """Returns the matmul, and whether the next kernel may read x while the matmul runs."""
+        return self.matmul(x, bias, out), False
 
     def rounds_for(self) -> QuantizedWeight | None:
         """Returns the weight if `matmul` only quantises x for it, and multiplies the two.
@@ -97,6 +103,13 @@ class DenseMatrix(Matrix):
         if self.weight.is_mkldnn:
             return super().gated_matmul(x, bias, activation, after)
         return gated_linear(x, self.weight, bias, activation)
+
+    def matmul_before_lora(
+        self, x: Tensor, bias: Tensor | None, out: Tensor | None
+    ) -> tuple[Tensor, bool]:
+        if self.weight.is_mkldnn:
+            return super().matmul_before_lora(x, bias, out)
+        return linear_before_lora(x, self.weight, bias, out)
 
     def dense(self) -> Tensor:
         return self.weight.to_dense() if self.weight.is_mkldnn else self.weight

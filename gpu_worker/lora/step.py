@@ -17,6 +17,7 @@ from gpu_worker.layers.norm import Norm
 from gpu_worker.lora.saved_classifiers import SavedClassifiers
 from gpu_worker.lora.targets import Targets
 from octavo_api.adapter_pages import NO_GAIN
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.lora import bind_lora
 from octavo_kernels.lora.tiles import LORA_TILE_SHAPES, plan_lora_tiles
 from octavo_kernels.moe import route_lora
@@ -30,7 +31,7 @@ class _TileBuffer:
     def __init__(
         self, pool: LoraPool, max_members: int, max_adapters: int, has_experts: bool
     ) -> None:
-        max_tiles = max_members // LORA_TILE_SHAPES[0].tokens + max_adapters
+        max_tiles = max_members // LORA_TILE_SHAPES[0].tokens + max_adapters + 1
         self._members_start = 4 + 4 * max_tiles
         self._words = pool.directory.new_zeros(self._members_start + max_members)
         tiles = self._words[4 : self._members_start].view(max_tiles, 4)
@@ -74,8 +75,15 @@ class _BoundAdapters:
         self._buffer = buffer
         self._add = bind_lora(batch)
 
-    def __call__(self, layer: Adaptable, x: Tensor, y: Tensor) -> None:
-        self._add(self._layers[layer], x, y)
+    def __call__(
+        self,
+        layer: Adaptable,
+        x: Tensor,
+        y: Tensor,
+        is_x_ready: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        return self._add(self._layers[layer], x, y, is_x_ready, activation)
 
     def norm_changes(self, norm: Adaptable) -> NormChanges | None:
         layer = self._layers.get(norm)

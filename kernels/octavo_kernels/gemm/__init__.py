@@ -9,6 +9,7 @@ from octavo_kernels.runtime.dispatch import operation
 block_diagonal_matmul = operation(_block_diagonal.block_diagonal_matmul)
 gated_linear = operation(_dense.gated_linear)
 linear = operation(_dense.linear)
+linear_before_lora = operation(_dense.linear_before_lora)
 quantize_norm = operation(_quantize_tokens.quantize_norm)
 quantize_token_groups = operation(_quantize_tokens.quantize_token_groups)
 quantized_gated_linear = operation(_quantized.quantized_gated_linear)

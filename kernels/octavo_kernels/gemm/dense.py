@@ -14,19 +14,42 @@ from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS, THIN_TOKEN_COUNTS
 # matrix-vector kernel is faster up to this many tokens and multiplications.
 _NARROW_OUTPUTS, _NARROW_INPUTS = 512, 1024
 _NARROW_TOKENS, _NARROW_PRODUCTS = 64, 18_000_000
+# The adapters' shrink starts this many tiles before the thin matmul ends, and runs beside it.
+_LORA_LEAD_TILES = 12
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    is_faster = x.dtype != torch.float32 and is_hopper(x.device) and x.shape[1] % 16 == 0
-    if is_faster and len(x) and (len(x) <= MAX_MATVEC_TOKENS or _is_narrow(weight, len(x))):
+    if _takes_matvec(x, weight):
         return matvec(x, weight, bias, out)
-    if is_faster and 0 < len(x) <= THIN_TOKEN_COUNTS[-1] and fills_device(weight):
+    if _takes_thin_matmul(x, weight):
         return thin_matmul(x, weight, bias, out)
     return reference.linear(x, weight, bias, out)
 
 
+def linear_before_lora(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, bool]:
+    if _takes_matvec(x, weight):
+        return matvec(x, weight, bias, out), True
+    if _takes_thin_matmul(x, weight):
+        return thin_matmul(x, weight, bias, out, _LORA_LEAD_TILES), True
+    return linear(x, weight, bias, out), False
+
+
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     return activate(linear(x, weight, bias, None), activation)
+
+
+def _has_own_kernels(x: Tensor) -> bool:
+    return x.dtype != torch.float32 and is_hopper(x.device) and x.shape[1] % 16 == 0 and len(x) > 0
+
+
+def _takes_matvec(x: Tensor, weight: Tensor) -> bool:
+    return _has_own_kernels(x) and (len(x) <= MAX_MATVEC_TOKENS or _is_narrow(weight, len(x)))
+
+
+def _takes_thin_matmul(x: Tensor, weight: Tensor) -> bool:
+    return _has_own_kernels(x) and len(x) <= THIN_TOKEN_COUNTS[-1] and fills_device(weight)
 
 
 def _is_narrow(weight: Tensor, num_tokens: int) -> bool:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS
-from octavo_kernels.runtime.overlap import await_inputs, early_launch
+from octavo_kernels.runtime.overlap import await_inputs_first, early_launch
 
 _TILE_INPUTS = 1024
 # A program takes four rows of up to this many inputs, or eight longer ones.
@@ -42,7 +42,7 @@ def _matvec_kernel(
     x_ptrs = x_ptr + tokens[:, None, None] * INPUTS + inputs
     weight_ptrs = weight_ptr + outputs[None, :, None] * INPUTS + inputs
     ahead = tl.load(weight_ptrs, inputs < INPUTS, 0.0, eviction_policy="evict_first")
-    await_inputs()
+    await_inputs_first()
     acc = tl.zeros((TOKENS, TILE_OUTPUTS, TILE_INPUTS // _RUN), tl.float32)
     for first in tl.static_range(0, INPUTS, TILE_INPUTS):
         x = tl.load(x_ptrs + first, inputs < INPUTS - first, 0.0)

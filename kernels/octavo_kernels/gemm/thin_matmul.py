@@ -37,7 +37,7 @@ _MIN_SHARE_OF_SMS = 0.75
 _LINE = tl.constexpr(64)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_outputs", "num_inputs"])
+@triton.jit(do_not_specialize=["num_tokens", "num_outputs", "num_inputs", "lead_inputs"])
 def _thin_matmul_kernel(
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
@@ -47,7 +47,7 @@ def _thin_matmul_kernel(
     num_tokens: int,
     num_outputs: int,
     num_inputs: int,
-    LEAD_TILES: tl.constexpr,
+    lead_inputs: int,  # Later kernels may start once only this many inputs are left.
 ) -> None:
     TOKENS: tl.constexpr = x_tiles.block_shape[0]
     TILE_OUTPUTS: tl.constexpr = weight_tiles.block_shape[0]
@@ -63,7 +63,7 @@ def _thin_matmul_kernel(
     for first in range(0, num_inputs, TILE_INPUTS):
         weight = weight_tiles.load([first_output, first])
         y = tl.dot(weight, x_tiles.load([0, first]).T, y)
-        launch_dependents_if(num_inputs - first <= LEAD_TILES * TILE_INPUTS)
+        launch_dependents_if(num_inputs - first <= lead_inputs)
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[:, None]
     tokens = tl.arange(0, TOKENS)[None, :]
     if bias_ptr is not None:
@@ -77,8 +77,13 @@ def fills_device(weight: Tensor) -> bool:
     return len(weight) >= _MIN_SHARE_OF_SMS * count_sms(weight.device) * _NARROW.outputs
 
 
-def thin_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    """The rows of `x` and `weight` must start at multiples of 16 bytes."""
+def thin_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None, lead_tiles: int = 0
+) -> Tensor:
+    """The rows of `x` and `weight` must start at multiples of 16 bytes.
+
+    `lead_tiles`, if given, is how many tiles before the end the next kernel may start.
+    """
     num_tokens, (num_outputs, num_inputs) = len(x), weight.shape
     if out is None:
         out = x.new_empty(num_tokens, num_outputs)
@@ -94,7 +99,7 @@ def thin_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
         num_tokens,
         num_outputs,
         num_inputs,
-        _LEAD_TILES if tile is _NARROW else 1,
+        tile.inputs * (lead_tiles or (_LEAD_TILES if tile is _NARROW else 1)),
         num_stages=_NUM_STAGES,
         **early_launch(x.device),
     )

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.elementwise.norm import row_options
-from octavo_kernels.lora.pages import vector_offsets
+from octavo_kernels.lora.pages import load_entry, vector_offsets
 from octavo_kernels.runtime.overlap import await_inputs
 from octavo_kernels.runtime.tensors import NormChanges
 
@@ -51,7 +51,7 @@ def _adapted_norm_kernel(
     out = x * weight
     if bias_ptr is not None:
         out += tl.load(bias_ptr + columns, mask=inside, other=0.0).to(tl.float32)
-    gain = tl.load(directory_ptr + (slot * MODULES + module) * 4 + 3, slot >= 0, -1)
+    _, _, _, gain = load_entry(directory_ptr, slot, module, MODULES)
     if gain >= 0:
         table_ptr = page_tables_ptr + slot * table_stride
         at = vector_offsets(table_ptr, gain, True, WIDTH, PAGE_ELEMENTS)

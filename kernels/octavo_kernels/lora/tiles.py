@@ -5,9 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo_kernels.runtime.tensors import LoraBatch
+from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer
 
 Ints = NDArray[np.int32]
+
+# A launch has programs for this many partly filled tiles. With more, a program takes several.
+_SPARE_TILES, _SPARE_ROUTED_TILES = 32, 256
+# Layers with up to this many modules share one compiled kernel.
+_USUAL_PARTS = 4
 
 
 class RoutedLoraBatch(LoraBatch):
@@ -21,6 +26,7 @@ class RoutedLoraBatch(LoraBatch):
 class LoraTileShape:
     max_tokens: int  # of the matrices that it is for
     tokens: int
+    # The rest are for the portable kernels.
     # These five are the shrink's. A small step has too few tiles to fill the GPU, so the shrink is
     # also split along its inputs.
     ranks: int
@@ -28,18 +34,20 @@ class LoraTileShape:
     num_splits: int
     shrink_warps: int
     shrink_stages: int
-    # The rest are the expand's. It pads a module's rank to the least of the sizes that holds it.
+    # These are the expand's. It pads a module's rank to the least of the sizes that holds it.
     outputs: int
     rank_sizes: tuple[int, ...]
     expand_stages: int
     expand_registers: int | None = None  # A limit lets more programs share an SM.
+    gated_outputs: int = 64
+    gated_stages: int = 3
 
 
 # These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.
 LORA_TILE_SHAPES = (
-    LoraTileShape(64, 16, 16, 256, 8, 4, 3, 128, (16, 32, 64), 3),
+    LoraTileShape(64, 8, 16, 256, 8, 4, 3, 128, (16, 32, 64), 3),
     LoraTileShape(2048, 16, 16, 128, 4, 1, 4, 128, (16, 32, 64), 3, expand_registers=128),
-    LoraTileShape(1 << 31, 64, 32, 128, 1, 4, 3, 64, (32, 64), 4),
+    LoraTileShape(1 << 31, 64, 32, 128, 1, 4, 3, 64, (32, 64), 4, gated_outputs=32, gated_stages=4),
 )
 
 
@@ -47,11 +55,25 @@ def lora_tile_shape(num_tokens: int) -> LoraTileShape:
     return next(shape for shape in LORA_TILE_SHAPES if num_tokens <= shape.max_tokens)
 
 
+def count_tile_programs(batch: LoraBatch, num_rows: int) -> int:
+    num_spare = _SPARE_ROUTED_TILES if isinstance(batch, RoutedLoraBatch) else _SPARE_TILES
+    return min(num_rows, num_rows // lora_tile_shape(num_rows).tokens + num_spare)
+
+
+def padded_widths(layer: LoraLayer) -> tuple[int, ...]:
+    return (*layer.widths, *[0] * (_USUAL_PARTS - len(layer.widths)))
+
+
 def plan_lora_tiles(adapter_slots: Ints, num_padded: int) -> tuple[Ints, Ints]:
-    """Returns the tiles and members for `num_padded` rows. A negative slot means no adapter."""
+    """Returns the tiles and members for `num_padded` rows. A negative slot means no adapter.
+
+    Rows with no adapter have tiles too, since the kernels may apply an activation to every row.
+    """
     size = lora_tile_shape(num_padded).tokens
-    members = np.argsort(adapter_slots, kind="stable")[np.count_nonzero(adapter_slots < 0) :]
-    slots = adapter_slots[members]
+    slots = np.full(num_padded, PADDING, np.int32)
+    slots[: len(adapter_slots)] = adapter_slots
+    members = np.argsort(slots, kind="stable")
+    slots = slots[members]
     ranks_in_group = np.arange(len(slots)) - slots.searchsorted(slots)
     firsts = np.flatnonzero(ranks_in_group % size == 0)
     tiles = np.zeros((len(firsts), 4), np.int32)

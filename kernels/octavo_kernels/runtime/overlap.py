@@ -37,6 +37,17 @@ def await_inputs() -> None:
 
 
 @triton.jit
+def await_inputs_first() -> None:
+    """Waits for the previous kernel, and only then lets the next one start.
+
+    The next kernel may therefore read this one's inputs without waiting.
+    """
+    if cuda_capability_geq(9):
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
 def await_inputs_alone() -> None:
     """Waits for the previous kernel, but does not yet let the next one compete for the SMs.
 

@@ -4,12 +4,13 @@ A *slot* is a sequence's lasting place in the tables. A *row* is its place in on
 Steps are padded to fixed shapes, and kernels write nothing lasting for the padding.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from octavo_kernels.elementwise.activation_kinds import Activation
 
 PADDING = -1
 TILE_WORDS = 7
@@ -213,11 +214,11 @@ class LoraPool:
 
 @dataclass(frozen=True)
 class LoraBatch:
-    """The rows of a matrix that have an adapter, in tiles made by `plan_lora_tiles`."""
+    """The rows of a matrix, in tiles made by `plan_lora_tiles`."""
 
     pool: LoraPool
     num_tiles: Tensor  # [1]
-    tiles: Tensor  # [n, 4] adapter slot, first member, number of members, 0
+    tiles: Tensor  # [n, 4] adapter slot or PADDING, first member, number of members, 0
     members: Tensor  # [n] row numbers, grouped by adapter
 
 
@@ -241,4 +242,12 @@ class NormChanges:
     adapter_slots: Tensor  # [rows], or PADDING for a row that keeps the base model's norms
 
 
-AddLora = Callable[[LoraLayer, Tensor, Tensor], None]
+class AddLora(Protocol):
+    def __call__(
+        self,
+        layer: LoraLayer,
+        x: Tensor,
+        y: Tensor,
+        is_x_ready: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor: ...

@@ -19,3 +19,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     """Applies SwiGLU or GeGLU to the matmul's outputs, which are the gates and then the ups."""
     return activate(linear(x, weight, bias, None), activation)
+
+
+def linear_before_lora(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, bool]:
+    """Returns the result of `linear`, and the `is_x_ready` of the LoRA kernels that follow it."""
+    return linear(x, weight, bias, out), False

@@ -5,6 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.elementwise.reference.activation import activate
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer, LoraPool
 
 
@@ -64,15 +66,27 @@ def bind_lora(batch: LoraBatch) -> AddLora:
     its offsets are added. Rows with no adapter are left alone, and whatever else the pages hold has
     no effect. If the batch is routed, the rows are pairs of a token and an expert, and x may have
     one row for each token instead.
+
+    The function returns y. Given an `activation`, it returns that of y, and y is left undefined.
+    `is_x_ready` promises that the previous kernel is the one that makes y, and that it lets no
+    later kernel start before x is complete.
     """
     members: list[int] = batch.members.tolist()
     rows_by_slot: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)
     for slot, first, count, expert in batch.tiles[: int(batch.num_tiles)].tolist():
-        rows_by_slot[slot].setdefault(expert, []).extend(members[first : first + count])
+        if slot >= 0:
+            rows_by_slot[slot].setdefault(expert, []).extend(members[first : first + count])
     adapters = [_Adapter(batch.pool, slot, rows) for slot, rows in rows_by_slot.items()]
 
-    def add(layer: LoraLayer, x: Tensor, y: Tensor) -> None:
+    def add(
+        layer: LoraLayer,
+        x: Tensor,
+        y: Tensor,
+        is_x_ready: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor:
         for adapter in adapters:
             adapter.add(layer, x, y)
+        return activate(y, activation) if activation else y
 
     return add
