@@ -8,7 +8,9 @@ the last token that the scheduler knows, and the worker drafts from where its ow
 from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
+from itertools import compress, count
 from math import exp, log
+from operator import ne
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +29,7 @@ _OVERHEAD_TOKENS = 256
 # A search treats matches of this length or more as equally good.
 _MAX_MATCH_TOKENS = 32
 # These bound a search's time in repetitive text. The latest occurrences are the ones kept.
-_MAX_OCCURRENCES = 4096
+_MAX_OCCURRENCES = 8192
 _MAX_COMPARED = 64
 _MAX_VOTES = 16
 
@@ -37,7 +39,7 @@ _SEARCH_SHARE = 0.02
 _LEAST_SEARCH_SECONDS = 60e-6
 _MAX_SAVED_STEPS = 8
 _SECONDS_PER_SEARCH = 40e-6
-_SECONDS_PER_TOKEN = 0.5e-9
+_SECONDS_PER_TOKEN = 1e-9
 # A sequence whose long matches have a lower hazard is quoting, and gets its searches sooner.
 _QUOTING_HAZARD = 1.0
 _QUOTING_LEAD_STEPS = 64
@@ -144,8 +146,7 @@ class SuffixMatch:
         new, guess = token_ids[self.start :], self.guess
         num_right = len(new)
         if is_wrong := new != guess[:num_right]:
-            pairs = enumerate(zip(new, guess, strict=False))
-            num_right = next((i for i, (a, b) in pairs if a != b), len(guess))
+            num_right = _num_equal(new, guess)
         short, long = self._growth(num_right + 0.5 * is_wrong)
         self.short.growth += short
         self.long.growth += long
@@ -163,7 +164,7 @@ class SuffixMatch:
         if history:
             past_length, starts = longest_matches(np.frombuffer(history, np.int32), tail)
             if past_length >= length:
-                past = [history[at : at + MAX_GUESS_TOKENS] for at in starts[-_MAX_VOTES:]]
+                past = [_to_end(history, at) for at in starts[-_MAX_VOTES:]]
                 continuations = past + continuations * (past_length == length)
                 length = past_length
         self.start = len(token_ids)
@@ -252,9 +253,9 @@ def longest_matches(text: Tokens, tail: Tokens) -> tuple[int, list[int]]:
 
     Returns its length, and the positions of the tokens that follow its latest occurrences.
     """
-    ends, length = (text[:-1] == tail[-1]).nonzero()[0], 1
+    ends, length = (text[:-1] == tail[-1]).nonzero()[0][-_MAX_OCCURRENCES:], 1
     while len(ends) > _MAX_COMPARED and length < len(tail):
-        longer = ends[text[ends - length] == tail[-1 - length]][-_MAX_OCCURRENCES:]
+        longer = ends[text[ends - length] == tail[-1 - length]]
         if not len(longer):
             break
         ends, length = longer, length + 1
@@ -273,18 +274,28 @@ def _looped(token_ids: "array[int]", start: int) -> "array[int]":
     return (following * -(-MAX_GUESS_TOKENS // len(following)))[:MAX_GUESS_TOKENS]
 
 
+def _to_end(history: "array[int]", start: int) -> "array[int]":
+    """Returns the tokens from `start`, as far as the mark that ends their output."""
+    following = history[start : start + MAX_GUESS_TOKENS]
+    return following[: following.index(_END) + 1] if _END in following else following
+
+
 def _commonest(continuations: "list[array[int]]") -> "array[int]":
     """Takes the token that most continuations have, and then only those that have it, and so on.
 
     In a tie the later continuation wins.
     """
     index = 0
-    while continuations.count(continuations[0]) < len(continuations):
-        votes = [it[index] for it in continuations]
-        winner = max(reversed(votes), key=votes.count)
+    # The lowest and the highest first differ where any two do.
+    while (lowest := min(continuations)) != (highest := max(continuations)):
+        index += _num_equal(lowest[index:], highest[index:])
+        votes = Counter(it[index] for it in reversed(continuations))
+        winner = max(votes, key=votes.__getitem__)
         continuations = [it for it in continuations if it[index] == winner]
-        if winner == _END:
-            break
-        index += 1
-    guess = continuations[0]
-    return guess[: guess.index(_END)] if _END in guess else guess
+    return lowest[:-1] if lowest[-1] == _END else lowest
+
+
+def _num_equal(first: "array[int]", second: "array[int]") -> int:
+    """Returns the length of the two arrays' common prefix."""
+    differences = compress(count(), map(ne, first, second))
+    return next(differences, min(len(first), len(second)))

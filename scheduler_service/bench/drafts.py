@@ -212,7 +212,10 @@ def _read_arguments() -> argparse.Namespace:
     )
     add("--pipeline-depth", type=int, default=2, choices=range(1, 5), help="steps in flight")
     add("--json", action="store_true")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.requests < 1:
+        parser.error("--requests must be at least 1")
+    return arguments
 
 
 def _read_workloads(arguments: argparse.Namespace) -> dict[str, list[Pair]]:
