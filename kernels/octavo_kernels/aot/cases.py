@@ -320,8 +320,8 @@ def _quantized_weight(
 ) -> QuantizedWeight:
     num_outputs, num_inputs = shape
     if kind in (_MXFP4, _NVFP4):
-        scales = (torch.uint8, 4) if kind == _MXFP4 else (torch.int8, 8)
-        fp4_groups = _empty(scales[0], -(-num_inputs // BLOCK_INPUTS), num_outputs, scales[1])
+        scale_type, words = (torch.uint8, 1) if kind == _MXFP4 else (torch.int8, 2)
+        fp4_groups = _empty(scale_type, -(-num_inputs // BLOCK_INPUTS) * words, num_outputs, 4)
         return _quantized_weight(dtype, _INT4, shape)._replace(groups=fp4_groups)
     values = _empty(kind, num_outputs, num_inputs // 4 if kind == _INT4 else num_inputs)
     groups = _empty(dtype, num_inputs // group, num_outputs, 2) if group else None
