@@ -20,7 +20,7 @@ from gpu_worker.layers.rope import Rope
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.pooling_plan import CAUSAL_HEAD, HeadLayout, PoolingFolder, PoolingPlan
-from gpu_worker.loading.weights import Weights
+from gpu_worker.loading.weights import Renaming, Weights
 from gpu_worker.models.features import Feature, Part, unsupported_features
 from gpu_worker.vision.encoder import VisionEncoder
 from gpu_worker.vision.spec import VisionSpec
@@ -138,6 +138,8 @@ class ModelSpec(ABC):
     layer_windows: tuple[int, ...]  # as trained; 0 is full attention
     layer_ropes: tuple[Rope | None, ...]
     vision: VisionSpec | None = field(default=None, kw_only=True)
+    # This finds a language model's tensors within a multimodal checkpoint of another type.
+    renaming: Renaming | None = field(default=None, kw_only=True)
     # The last ids of `vocab_size`, which the checkpoint lacks. They are for adapters' added tokens.
     num_spare_ids: int = field(default=0, kw_only=True)
     # How transformers builds the family's classification head, whether or not this model has one.

@@ -32,7 +32,7 @@ def read_spec(config: Config, model_impl: str = "auto") -> tuple[str, ModelSpec]
     family = families().get(config.get("model_type", str))
     if model_impl == "native" or (model_impl == "auto" and family and _is_own(config, family)):
         return _read_own_spec(config)
-    return _read_traced_spec(config)
+    return _read_traced_spec(config, families() if model_impl == "auto" else {})
 
 
 def _is_own(config: Config, family: Family) -> bool:
@@ -42,7 +42,7 @@ def _is_own(config: Config, family: Family) -> bool:
     return not is_decoder or any(_declares(config, name) for name in family.architectures)
 
 
-def _read_traced_spec(config: Config) -> tuple[str, ModelSpec]:
+def _read_traced_spec(config: Config, own: dict[str, Family]) -> tuple[str, ModelSpec]:
     # These import transformers, which takes seconds.
     from gpu_worker.models.fallback.model import read_traced_spec
     from gpu_worker.models.fallback.skeleton import class_names
@@ -53,7 +53,7 @@ def _read_traced_spec(config: Config) -> tuple[str, ModelSpec]:
             "the installed transformers has no such decoder, and a model's own code is never run",
         )
     architecture = _declared_class(config, names)
-    return architecture, read_traced_spec(config, architecture)
+    return architecture, read_traced_spec(config, architecture, own)
 
 
 def _read_own_spec(config: Config) -> tuple[str, ModelSpec]:

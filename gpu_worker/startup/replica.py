@@ -309,6 +309,8 @@ def _load(
 ) -> tuple[Model, bytes, int]:
     """Return the model, its weights' digest, and how many of their bytes stay on the host."""
     weights = plan.open(paths, world.device, dtype)
+    if spec.renaming:
+        weights.rename(spec.renaming)
     stream = WeightStream(weights, settings.gpu_weights_percent, budget.check_streamed)
     with ThreadPoolExecutor(1) as pool:
         digest = pool.submit(content_digest, paths if paths and not world.place.rank else [])

@@ -16,13 +16,17 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from gpu_worker.loading.config import Config
-from gpu_worker.models.registry import read_spec
+from gpu_worker.models.registry import families, read_spec
 from octavo_api.runtime.process import StartupError
 from tests.docs.models_table import PAGE
 from tests.support import causal_types
 
 CAUSAL = [*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
-MULTIMODAL = [it for it in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES if it not in CAUSAL]
+MULTIMODAL = [
+    it
+    for it in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    if it not in [*CAUSAL, *families()]
+]
 _LISTS = re.compile(r"^With transformers [\d.]+, .*?(?=^## )", re.MULTILINE | re.DOTALL)
 
 

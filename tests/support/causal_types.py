@@ -1,8 +1,11 @@
 """Makes a tiny random checkpoint of any causal type in transformers, and compares our answers."""
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
+from unittest.mock import patch
 
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForMultimodalLM
+
+from gpu_worker.models.fallback.skeleton import part_or_nothing
 from tests.support.in_process import Engine
 from tests.support.parity import chosen
 
@@ -39,6 +42,7 @@ _SHRUNK = {
     "mamba_d_state state_size index_head_dim": 16,
     "linear_num_key_heads linear_num_value_heads mamba_num_heads index_n_heads": 4,
     "n_groups": 2,
+    "altup_num_inputs laurel_rank": 2,
     "out_hidden_size projection_dim adapter_in_dim": 64,
 }
 _VALUES = {key: value for keys, value in _SHRUNK.items() for key in keys.split()}
@@ -46,7 +50,20 @@ _DERIVED = ("qk_head_dim", "per_layer_config", "transformers_version", "attentio
 # For these types the rules above make no model.
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _CONVOLVED = {"layer_types": ["conv", "full_attention"] * 2}
+_MROPE = {"rope_parameters": {"mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}}
+_WITH_MROPE = ("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "paddleocr_vl")
+_COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
 _MENDS = {
+    **{it: {"text_config": _MROPE} for it in _WITH_MROPE},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 3.0}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _COMPASS_ROPE}},
+    "nemotron_h": {"sliding_window": None},
+    "nemotron_h_omni": {"text_config": {"sliding_window": None}},
+    "emu3": {
+        "vocabulary_map": {"<image>": 2, "<|extra_200|>": 1},
+        "vq_config": {"base_channels": 32},
+    },
+    "lfm2_vl": {"text_config": _CONVOLVED},
     "bamba": _MAMBA,
     "granitemoehybrid": _MAMBA,
     "mamba2": {"num_heads": 8},
@@ -54,12 +71,9 @@ _MENDS = {
     "lfm2_moe": _CONVOLVED,
     "zaya": {"num_experts_per_tok": 1},
     "dots1": {"n_shared_experts": 1},
-    "dory": {
-        "n_input_layers": 1,
-        "n_recurrent_layers": 2,
-        "n_output_layers": 1,
-        "num_hidden_layers": 4,
-    },
+    # Its files count a layer's attention and its MLP apart.
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 0}
+    | {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"]},
     "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 2, "num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [32, 32]},
     "xmod": {"default_language": "en_XX"},
@@ -87,9 +101,16 @@ def _shrunk(values):
     return result
 
 
+def _merged(values, changes):
+    nested = {key: it for key, it in changes.items() if isinstance(it, dict)}
+    return (
+        values | changes | {key: _merged(values.get(key) or {}, it) for key, it in nested.items()}
+    )
+
+
 def tiny_config(model_type, **overrides):
     default = AutoConfig.for_model(model_type)
-    values = _shrunk(default.to_dict()) | _MENDS.get(model_type, {}) | overrides
+    values = _merged(_shrunk(default.to_dict()), _MENDS.get(model_type, {})) | overrides
     return type(default).from_dict(values)
 
 
@@ -108,6 +129,7 @@ def sharpened(model):
     return model.eval()
 
 
+@patch.object(AutoModel, "from_config", part_or_nothing)
 def tiny_causal_model(model_type, **overrides):
     """A multimodal type gets its encoders too, as its published checkpoints have them."""
     torch.manual_seed(0)

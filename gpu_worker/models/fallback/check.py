@@ -31,9 +31,12 @@ from octavo_kernels.runtime.tensors import AttentionBatch, AttentionTiles, StepI
 # These are the positions in each step. The module was traced at other lengths.
 _STEPS = ((4, 0, 6, 2, 1, 5, 3), (12, 9, 7, 16, 11, 8, 14, 10, 15, 13))
 _NUM_TOKENS = sum(map(len, _STEPS))
-_TOLERANCE = 2e-4
+# A sharp softmax magnifies the rounding of float32 to about a third of this.
+_TOLERANCE = 1e-3
 # The matmuls' outputs are this large, so that soft caps and clamps have an effect.
 _MAGNITUDE = 2.0
+# This few outputs may be coefficients of the residual, which must not grow with each layer.
+_MAX_COEFFICIENTS = 16
 
 
 class _Exchange(NamedTuple):
@@ -57,7 +60,8 @@ class _Recorder(Interceptor):
         self.hidden_states = getattr(result, "last_hidden_state", self.hidden_states)
 
     def _answer(self, name: str, width: int, *inputs: Tensor) -> Tensor:
-        output = _MAGNITUDE * torch.randn(_NUM_TOKENS, width, generator=self._generator)
+        magnitude = _MAGNITUDE if width > _MAX_COEFFICIENTS else 1 / _MAGNITUDE**2
+        output = magnitude * torch.randn(_NUM_TOKENS, width, generator=self._generator)
         rows = tuple(it.reshape(_NUM_TOKENS, -1).float().clone() for it in inputs)
         self.exchanges[name].append(_Exchange(rows, output))
         return output.to(TRACED_DTYPE)
@@ -186,7 +190,8 @@ def _step(
     """Make a step in which each token is a row of its own, and all are of one sequence."""
     starts = torch.arange(len(positions) + 1, dtype=torch.int32)
     rows = StepRows(torch.zeros_like(positions), starts, starts[:-1])
-    block_ids, no_tiles = starts[None, :2], AttentionTiles(*[starts[:0]] * 3, None, 1)
+    block_ids, empty = starts[None, :2], starts[:0]
+    no_tiles = AttentionTiles(empty, empty, empty, None, 1)
     caches = []
     for layer, own in zip(layers, blocks, strict=True):
         batch = AttentionBatch(rows.slots, starts, positions + 1, block_ids, no_tiles, layer.window)

@@ -123,7 +123,9 @@ class Interceptor(TorchFunctionMode, ABC):
         if not self._running:
             return None
         part, is_transposed = self._running[-1], function is torch.addmm
-        weight = vars(part)["_parameters"].get("weight")
+        weight: Any = part._parameters.get("weight")
+        x: Any
+        used: Any
         if function is F.linear:
             x, used, bias = (*args, None)[:3]
         elif is_transposed:

@@ -1,6 +1,8 @@
 """The spec and the model of a type that is served through transformers' module."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,13 +20,14 @@ from gpu_worker.layers.norm import Norm
 from gpu_worker.loading.config import Config
 from gpu_worker.loading.pooling_plan import PoolingFolder
 from gpu_worker.loading.weights import HEAD, Weights
-from gpu_worker.models.base import CacheSpec, Model, ModelSpec
+from gpu_worker.models.base import CacheSpec, Family, Model, ModelSpec
 from gpu_worker.models.fallback.check import StandInLoader, check
 from gpu_worker.models.fallback.graph import UnsupportedError
 from gpu_worker.models.fallback.names import Renamer
 from gpu_worker.models.fallback.operations import Loader, Matmul, Mlp
 from gpu_worker.models.fallback.plan import Plan
 from gpu_worker.models.fallback.skeleton import Skeleton, build_skeleton
+from gpu_worker.models.fallback.text_half import as_text_half
 from gpu_worker.models.fallback.tracing import trace
 from gpu_worker.models.features import Part
 from octavo_api.runtime.process import StartupError
@@ -73,13 +76,20 @@ class TracedSpec(ModelSpec):
         return TracedModel(self, weights, shard)
 
 
-def read_traced_spec(config: Config, architecture: str) -> TracedSpec:
-    """Trace and check transformers' class of this name, or raise StartupError with the reason."""
+def read_traced_spec(
+    config: Config, architecture: str, families: Mapping[str, Family]
+) -> ModelSpec:
+    """Trace and check transformers' class of this name, or raise StartupError with the reason.
+
+    A multimodal model's language model may be served by one of `families` instead.
+    """
     logger.info("tracing %s of transformers %s", architecture, transformers.__version__)
     try:
         # The tracer finds in-place calls by their tensors' versions, which inference mode drops.
         with torch.inference_mode(False), torch.no_grad():
             skeleton = build_skeleton(config, architecture)
+            if text := _own_language_model(skeleton, families):
+                return as_text_half(skeleton, text)
             traced = trace(skeleton)
             plan = Plan.of(traced, StandInLoader(skeleton), skeleton.max_positions)
             spec = _describe(skeleton, plan, check(skeleton, traced, plan))
@@ -90,6 +100,16 @@ def read_traced_spec(config: Config, architecture: str) -> TracedSpec:
             f"transformers: {str(reason)[:500]}"
         ) from error
     return spec
+
+
+def _own_language_model(skeleton: Skeleton, families: Mapping[str, Family]) -> ModelSpec | None:
+    whole = skeleton.module.config
+    text = whole.get_text_config(decoder=True)
+    if text is not whole and (family := families.get(text.model_type)):
+        with suppress(StartupError):  # Tracing may yet serve what our file refuses.
+            spec = family.read_spec(Config(text.to_dict()))
+            return spec if spec.parts != {Part.PAGED_KV} else None
+    return None
 
 
 def _row_parallel(plan: Plan) -> list[Matmul]:
@@ -172,6 +192,9 @@ def _prepare(spec: TracedSpec, weights: Weights) -> None:
             weights.tie(first, own)
     # The parts that text never reaches are vision and audio encoders, and cross-attention.
     weights.ignore(*(f"{it}." for it in spec.plan.trace.idle_modules))
+    # So are the vectors that mark parts of an image. Other names may go on with a scale's suffix.
+    vectors = (name for name, it in tensors.items() if it.ndim <= 1)
+    weights.ignore(*(it for it in vectors if not it.endswith((".weight", "bias"))))
     # Layers for multi-token prediction are numbered after the model's own.
     text = vars(module.config.get_text_config(decoder=True))
     extra = range(text.get("num_nextn_predict_layers") or text.get("num_mtp_layers") or 0)

@@ -16,7 +16,7 @@ from gpu_worker.distributed.shard import Shard
 from gpu_worker.layers.adaptable import Adapt, Cut
 from gpu_worker.layers.attention import ForwardStep, SelfAttention
 from gpu_worker.layers.experts import Experts, ExpertSizes
-from gpu_worker.layers.linear import ColumnParallel, Linear, RowParallel
+from gpu_worker.layers.linear import Linear, RowParallel
 from gpu_worker.layers.mlp import GatedMlp
 from gpu_worker.layers.norm import LayerNorm, Norm, RmsNorm
 from gpu_worker.layers.rope import Rope
@@ -48,12 +48,7 @@ class Loader:
 
     def linear(self, matmul: "Matmul") -> Linear:
         if matmul.parts not in self._loaded:
-            split = {
-                "none": ColumnParallel(Shard()),
-                "outputs": ColumnParallel(self.shard, matmul.unit),
-                "inputs": RowParallel(self.shard),
-            }[matmul.split]
-            cuts = {name: matmul.cut(split, width) for name, width in matmul.parts}
+            cuts = {name: matmul.cut(self.shard, width) for name, width in matmul.parts}
             self._loaded[matmul.parts] = linear = Linear.load_cuts(
                 self.weights,
                 cuts,
@@ -95,7 +90,9 @@ class Loader:
 
 
 def _adapters(step: ForwardStep | None, by_row: bool) -> Adapt:
-    return step and (step.adapt_rows if by_row else step.adapt_tokens)
+    if step is None:
+        return None
+    return step.adapt_rows if by_row else step.adapt_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,12 +138,12 @@ class Matmul(Operation[Loader]):
     unit: int = 1
     sections: tuple[int, ...] = ()  # the widths within a lone module that are each divided
 
-    def cut(self, split: ColumnParallel | RowParallel, width: int) -> Cut:
-        if split.shard.tp == 1:
+    def cut(self, shard: Shard, width: int) -> Cut:
+        if shard.tp == 1 or self.split == "none":
             return Cut(self.num_inputs, width)
-        if not self.sections:
-            return split.cut(self.num_inputs, width)
-        runs = split.shard.runs([it // self.unit for it in self.sections])
+        if self.split == "inputs":
+            return RowParallel(shard).cut(self.num_inputs, width)
+        runs = shard.runs([it // self.unit for it in self.sections or [width]])
         rows = tuple(slice(it.start * self.unit, it.stop * self.unit) for it in runs)
         return Cut(self.num_inputs, width, rows=rows)
 
@@ -267,7 +264,7 @@ class Attention(Operation[Loader]):
             if self.feeds_split_matmul:
                 return y
             y = shard.all_gather(y) if shard.tp > 1 else y
-            return y.unflatten(1, (-1, self.value_dim))[None]
+            return y.reshape(1, len(y), -1, self.value_dim)
 
         return run
 

@@ -8,11 +8,12 @@ import copy
 import re
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from gpu_worker.loading.config import Config
@@ -27,6 +28,7 @@ _CLASS_NAMES = (
 _UNUSED_KEYS = re.compile(r"_?(attn|experts)_implementation|(quantization|compression)_config")
 _CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "n_positions")
 _DEFAULT_CONTEXT = 32768
+_build_part = AutoModel.from_config
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def build_skeleton(config: Config, class_name: str) -> Skeleton:
         raise UnsupportedError("it has an encoder, and only decoders are traced")
     if kind.config_class is own.sub_configs.get("text_config"):
         own = own.get_text_config()
-    with torch.device("meta"):
+    with torch.device("meta"), patch.object(AutoModel, "from_config", part_or_nothing):
         module = kind._from_config(
             own, dtype=TRACED_DTYPE, attn_implementation="eager", experts_implementation="eager"
         )
@@ -62,6 +64,15 @@ def build_skeleton(config: Config, class_name: str) -> Skeleton:
     for part in module.modules():
         _hold_frequencies(part)
     return Skeleton(module, max_positions, stand_ins, defaults)
+
+
+def part_or_nothing(config: PreTrainedConfig, **options: Any) -> nn.Module:
+    """Leave out a vision encoder that needs a further library, as Gemma 3n's needs timm."""
+    try:
+        part: nn.Module = _build_part(config, **options)
+    except ImportError:
+        return nn.Module()
+    return part
 
 
 def _without_unused_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -79,11 +90,12 @@ def _fill(module: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Tensor]
             if buffer.is_meta:
                 part._buffers[name] = torch.zeros_like(buffer, device="cpu")
     for parameter in module.parameters():
-        parameter._is_hf_initialized = True  # type: ignore[attr-defined]
+        parameter._is_hf_initialized = True
     module.initialize_weights()
 
     generator, kept = torch.Generator().manual_seed(0), module._keep_in_fp32_modules_strict
-    stand_ins, defaults, made = {}, {}, {}
+    stand_ins: dict[str, Tensor] = {}
+    defaults, made = {}, {}
     # The list keeps each original alive, so that its id is not reused.
     for name, original in [*module.state_dict(keep_vars=True).items()]:
         if not original.is_floating_point():

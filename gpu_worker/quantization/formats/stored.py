@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gpu_worker.loading.config import Config
+from gpu_worker.loading.tensor_files import Header
 from gpu_worker.loading.weights import (
     ALL,
     PLAIN_DTYPES,
     Checkpoint,
-    Header,
     MatrixPart,
     MatrixSource,
 )

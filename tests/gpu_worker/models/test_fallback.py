@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers.models.granite import modeling_granite
 
 from gpu_worker.loading.config import Config
-from gpu_worker.models.features import Feature
+from gpu_worker.models.features import Feature, Part
 from gpu_worker.models.registry import read_spec
 from octavo_api.runtime.process import StartupError
 from tests.support import causal_types, parity
@@ -36,6 +36,18 @@ def spec_of(model_type, model_impl="auto", **overrides):
 @pytest.mark.parametrize("model_type", DOZEN)
 def test_batched_and_cached_answers_are_transformers(model_type, tmp_path, caplog):
     model = saved(tmp_path, model_type)
+    assert worst_error(model, start(tmp_path)) < 1e-3
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "part"), [("minicpmv4_6", Part.LINEAR_ATTENTION), ("kimi_k25", Part.LATENT_KV)]
+)
+def test_a_language_model_that_tracing_serves_badly_gets_our_own_file(
+    model_type, part, tmp_path, caplog
+):
+    model = saved(tmp_path, model_type)
+    assert part in spec_of(model_type).parts
     assert worst_error(model, start(tmp_path)) < 1e-3
     assert "no use for" not in caplog.text
 
