@@ -4,12 +4,14 @@ The calls between two matmuls are replaced only if, on random inputs, they give 
 gives. Whatever is not recognised stays as it was traced, and runs whole on every rank.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import permutations
 from operator import getitem
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -44,6 +46,7 @@ from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU
 _MIN_QUANTIZED_OUTPUTS = 16
 
 Form = TypeVar("Form")
+Users = dict[Node, list[Node]]
 
 
 class Fuser:
@@ -55,7 +58,7 @@ class Fuser:
         self._positions = (max_positions ** torch.linspace(0, 1, NUM_PROBES).double()).int() - 1
         self._positions[-1] = max_positions - 1
         self._rope = cache(self._make_rope)
-        # These are the nodes that give an attention layer its heads, where only our kernel follows.
+        # An attention layer whose RoPE is fused takes its heads straight from these nodes.
         self._sources: dict[Node, list[Node]] = {}
 
     def fuse(self) -> Node:
@@ -90,11 +93,13 @@ class Fuser:
             if node in routers or calls[form.parts] > 1 or node.shape[-1] < _MIN_QUANTIZED_OUTPUTS:
                 node.target = replace(form, is_sensitive=True)
 
-    def _try(self, inputs: Sequence[Node], values: Sequence[Tensor], outputs: Any) -> list[Tensor]:
+    def _try(
+        self, inputs: Sequence[Node], values: Sequence[Tensor], outputs: Sequence[Node]
+    ) -> list[Tensor]:
         """Compute some nodes from others, each of which is given as [probes, width]."""
         trace = self._trace
         program = self._loader.program([*inputs, trace.positions, trace.num_tokens], [*outputs])
-        shaped = (x.view(*it.shape[:-1], x.shape[1]) for it, x in zip(inputs, values, strict=True))
+        shaped = (x.view(_probe_shape(it, x)) for it, x in zip(inputs, values, strict=True))
         return program(None, *shaped, self._positions, NUM_PROBES)
 
     def _fuse_rope(self, node: Node) -> None:
@@ -122,38 +127,26 @@ class Fuser:
             gain = _gain(q[0], expected[0][0])
             if all(map(agree, (gain * q, k, v), expected)):
                 node.target = replace(candidate, scale=gain * form.scale)
-                whole = sources[0] if len(sources) == 1 else None
-                split = [
-                    Node(getitem, (Node(Tensor.split, (whole, widths, -1)), n)) for n in range(3)
-                ]
-                heads = split if whole else sources
-                pack.args = tuple(
-                    Node(Tensor.unflatten, (it, 2, (-1, form.head_dim))) for it in heads
-                )
+                heads = sources if len(sources) > 1 else _split(sources[0], widths)
+                shape = (-1, form.head_dim)
+                pack.args = tuple(Node(Tensor.unflatten, (it, 2, shape)) for it in heads)
                 self._sources[node] = sources
                 return
 
     def _candidates(
         self, form: Attention, regions: list[list[Node]], qkv: Tensor, keys: Tensor
     ) -> Iterator[Attention]:
-        norms = [
-            [it.target for it in region if isinstance(it.target, Normalize)][-1:]
-            for region in regions
-        ]
-        pair = (*norms[0], *norms[1])
-        if len(pair) == 2 and all(it.kind == "rms" and it.size == form.head_dim for it in pair):
-            form = replace(form, head_norms=pair)
+        targets = (it.target for region in regions[:2] for it in region)
+        norms = [it for it in targets if isinstance(it, Normalize) and it.size == form.head_dim]
+        if [it.kind for it in norms] == ["rms", "rms"]:
+            # The kernel applies no adapter's norms, so they must not be offered to adapters.
+            form = replace(form, head_norms=tuple(replace(it, is_by_token=False) for it in norms))
         yield form
         # The first probe is at position 0, where RoPE only scales.
         amplitude = _gain(self._turned(form, qkv)[1][0, :, :2], keys[0, :, :2])
-        for it in regions[1]:
-            frequencies = it.target.value if isinstance(it.target, Constant) else None
-            if (
-                frequencies is not None
-                and it.shape
-                and it.shape[1:] == ()
-                and 2 * it.shape[0] <= form.head_dim
-            ):
+        constants = (it.target.value for it in regions[1] if isinstance(it.target, Constant))
+        for frequencies in constants:
+            if frequencies.ndim == 1 and 2 * len(frequencies) <= form.head_dim:
                 for sign, is_interleaved in ((1, False), (1, True), (-1, False)):
                     values = tuple((sign * frequencies.float()).tolist())
                     yield replace(form, rope=self._rope(values, amplitude, is_interleaved))
@@ -175,29 +168,27 @@ class Fuser:
         queries = qkv.unflatten(1, (-1, form.head_dim))[:, : form.num_heads]
         return [queries, cache[:, 0, :, 0], cache[:, 1, :, 0]]
 
-    def _fuse_projections(self, node: Node, users: dict[Node, list[Node]]) -> None:
+    def _fuse_projections(self, node: Node, users: Users) -> None:
         """Make the queries, keys and values of the rank's heads in one matmul."""
         form, sources = _form(node, Attention), self._sources.get(node, [])
-        if (
-            sources
-            and (joined := _joined(sources))
-            and all(self._feeds_only(it, node.args[0], users) for it in sources)
-        ):
+        joined = _joined(sources)
+        if joined and all(self._feeds_only(it, node.args[0], users) for it in sources):
             sections = _head_widths(form) if len(sources) == 1 else ()
             split = replace(joined, split="outputs", unit=form.head_dim, sections=sections)
             node.args[0].become(split, *sources[0].args)
 
-    def _feeds_only(self, source: Node, consumer: Node, users: dict[Node, list[Node]]) -> bool:
+    def _feeds_only(self, source: Node, consumer: Node, users: Users) -> bool:
         """Say whether the consumer is the only layer that the source's value reaches."""
-        pending = [source]
+        pending, seen = [source], {consumer}
         while pending:
             node = pending.pop()
             if node is self._output or (node is not source and _is_layer(node)):
                 return False
-            pending += [it for it in users[node] if it is not consumer]
+            pending += set(users[node]) - seen
+            seen.update(users[node])
         return True
 
-    def _fuse_into(self, node: Node, users: dict[Node, list[Node]]) -> None:
+    def _fuse_into(self, node: Node, users: Users) -> None:
         """Make a matmul row-parallel if it ends an attention block or an MLP."""
         form, (x,) = _form(node, Matmul), node.args
         sources = [it for it in ordered([x], _is_layer) if _is_layer(it)]
@@ -206,13 +197,10 @@ class Fuser:
         down = replace(form, split="inputs")
         if len(sources) == 1 and isinstance(attention := sources[0].target, Attention):
             y = random_rows(attention.num_heads * attention.value_dim)
-            program = self._loader.program(
-                [*sources, self._trace.positions, self._trace.num_tokens], [x]
-            )
-            if agree(y, program(None, y.view(sources[0].shape), self._positions, NUM_PROBES)[0]):
+            if agree(y, *self._try(sources, [y.clone()], [x])):
                 sources[0].target = replace(attention, feeds_split_matmul=True)
                 node.become(down, *sources)
-        elif sources and _joined(sources):
+        elif _joined(sources):
             self._fuse_mlp(node, down, sources)
 
     def _fuse_mlp(self, node: Node, down: Matmul, sources: list[Node]) -> None:
@@ -221,7 +209,8 @@ class Fuser:
         if widths not in ([width], [width, width], [2 * width]):
             return
         y = random_rows(sum(widths))
-        for order in (sources, sources[::-1])[: len(sources)] if sum(widths) > width else ():
+        # A gated MLP has twice the width, and either of two modules may be its gate.
+        for order in permutations(sources) if sum(widths) > width else ():
             (expected,) = self._try(order, y.clone().split(widths, dim=1), [x])
             for activation in (SWIGLU, GEGLU):
                 if agree(activate(y, activation), expected) and (joined := _joined(order)):
@@ -252,17 +241,16 @@ class Fuser:
                 siblings[node.args[0], form.has_bias, form.is_transposed].append(node)
         for nodes in siblings.values():
             if len(nodes) > 1:
-                widths = [it.shape[-1] for it in nodes]
-                parts = Node(Tensor.split, (Node(_joined(nodes), nodes[0].args), widths, -1))
-                for index, node in enumerate(nodes):
-                    node.become(getitem, parts, index)
+                parts = _split(Node(_joined(nodes), nodes[0].args), [it.shape[-1] for it in nodes])
+                for node, part in zip(nodes, parts, strict=True):
+                    node.become(getitem, *part.args)
 
     def _keep_last_tokens(self, last_layer: Node) -> Node:
         """After the last attention layer, only the tokens that get logits go on."""
         trace, later = self._trace, {last_layer}
         output = Node(Tensor.flatten, (self._output, 0, -2))
         if _form(last_layer, Attention).feeds_split_matmul:
-            last_layer.shape = (-1, 0)
+            last_layer.shape = (-1, math.prod(last_layer.shape[2:]))
 
         @cache
         def narrowed(node: Node) -> Node:
@@ -322,12 +310,23 @@ def _is_layer(node: Node) -> bool:
 
 
 def _joined(nodes: Sequence[Node]) -> Matmul | None:
-    """Return one matmul that does the work of these nodes, if they are matmuls of one input."""
-    forms = [it.target for it in nodes if isinstance(it.target, Matmul)]
+    """Return one matmul that does these nodes' work, if they are whole matmuls of one input."""
+    targets = (it.target for it in nodes)
+    forms = [it for it in targets if isinstance(it, Matmul) and it.split == "none"]
     kinds = {replace(it, parts=()) for it in forms}
-    if len(forms) < len(nodes) or len(kinds) > 1 or len({it.args for it in nodes}) > 1:
+    if len(forms) < len(nodes) or len(kinds) != 1 or len({it.args for it in nodes}) > 1:
         return None
     return replace(forms[0], parts=tuple(part for it in forms for part in it.parts))
+
+
+def _split(whole: Node, widths: Sequence[int]) -> list[Node]:
+    parts = Node(Tensor.split, (whole, widths, -1))
+    return [Node(getitem, (parts, index)) for index in range(len(widths))]
+
+
+def _probe_shape(node: Node, rows: Tensor) -> tuple[int, ...]:
+    """A matmul's output may be tried at less than its whole width."""
+    return (*node.shape[:-1], rows.shape[1]) if isinstance(node.target, Matmul) else node.shape
 
 
 def _head_widths(form: Attention) -> tuple[int, ...]:
