@@ -163,7 +163,9 @@ class Fleet:
 
     async def add_residency(self, infos: Iterable[adapter_pb2.AdapterInfo]) -> None:
         """Adds to each adapter, and to each of its versions, where the workers cache it."""
-        entries = [it for info in infos for it in (info, *info.versions)]
+        entries: list[adapter_pb2.AdapterInfo | adapter_pb2.AdapterVersion] = []
+        for info in infos:
+            entries += (info, *info.versions)
         engines, digests = list(self._engines.values()), [it.digest for it in entries]
         answers = await asyncio.gather(*(engine.residency(digests) for engine in engines))
         for entry, (engine, known) in product(entries, zip(engines, answers, strict=True)):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice, repeat
 
 from octavo_api.settings.core import SchedulerSettings
 from octavo_api.v1 import executor_pb2
@@ -51,8 +51,8 @@ class StatsLog:
 
     def take(self) -> list[StepStats]:
         """Removes and returns all the steps, for the log of another process."""
-        by_tenant = [{} for _ in range(len(self._steps) - len(self._requests))] + [*self._requests]
-        steps = list(zip(self._steps, by_tenant, strict=True))
+        num_without = len(self._steps) - len(self._requests)
+        steps = list(zip(self._steps, chain(repeat({}, num_without), self._requests), strict=True))
         self._steps.clear()
         self._requests.clear()
         return steps
