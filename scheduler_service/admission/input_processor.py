@@ -76,6 +76,8 @@ class Meter(Protocol):
 
     def admit(self, request: pb.GenerateRequest) -> usage_pb2.RateLimits | None: ...
 
+    def opened(self, state: RequestState) -> None: ...
+
     def started(self, state: RequestState, adapter: str, num_input_tokens: int) -> None: ...
 
     def closed(self, state: RequestState) -> None: ...
@@ -151,6 +153,7 @@ class InputProcessor:
         state.rate_limits, state.stream, state.tag = entry.rate_limits, stream, tag
         self._entries[state] = entry
         self._observer.opened(state)
+        self._meter.opened(state)
         if request.request_id:
             self._by_name[entry.name] = state
         if request.HasField("allotted_time_ms"):

@@ -18,7 +18,7 @@ from octavo_api.v1.request_pb2 import GenerateRequest
 from octavo_api.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, RateLimits
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.usage.accounting import Counts, Ending, count_stream
-from scheduler_service.usage.metered_request import MeteredRequest
+from scheduler_service.usage.metered_request import MeteredRequest, stream_id_for
 from scheduler_service.usage.rate_limits import RateLimiter
 from scheduler_service.usage.store import HOUR_SECONDS, Account, Report, UsageStore
 
@@ -91,6 +91,11 @@ class UsageMeter:
 
     def admit(self, request: GenerateRequest) -> RateLimits | None:
         return None if request.is_relayed else self._limiter.admit(request)
+
+    def opened(self, state: RequestState) -> None:
+        """Names a request's stream, which an engine process needs before it writes a response."""
+        if not state.request.is_relayed:
+            state.stream_id = stream_id_for(state.request)
 
     def started(self, state: RequestState, adapter: str, num_input_tokens: int) -> None:
         """Begins to meter a request that has passed every check."""

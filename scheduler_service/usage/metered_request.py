@@ -21,6 +21,16 @@ from scheduler_service.usage.store import Account, Report
 _PROMPT_FIELDS = ("prompt", "encoder", "multimodal", "prompt_tuning")
 
 
+def stream_id_for(request: request_pb2.GenerateRequest) -> bytes:
+    """Returns the id that the client gave for its stream, or a new one."""
+    given = _earlier_id(request) or request.stream_id
+    return given if len(given) == STREAM_ID_BYTES else secrets.token_bytes(STREAM_ID_BYTES)
+
+
+def _earlier_id(request: request_pb2.GenerateRequest) -> bytes:
+    return request.resume.origin.stream_id or request.context_phase_params.stream_id
+
+
 class MeteredRequest:
     """One attempt at a stream, at the scheduler that the client called."""
 
@@ -38,12 +48,10 @@ class MeteredRequest:
             self._claimed = self._claimed or {0: [request.context_phase_params.first_token_id]}
         self._num_claimed = sum(map(len, self._claimed.values()))
         self._num_spent = 0
-        earlier_id = request.resume.origin.stream_id or request.context_phase_params.stream_id
-        given_id = earlier_id or request.stream_id
-        has_id = len(given_id) == STREAM_ID_BYTES
+        earlier_id = _earlier_id(request)
+        has_id = state.stream_id == (earlier_id or request.stream_id)
         self.is_continuation = has_id and (bool(earlier_id) or request.HasField("resume"))
         self.may_be_retried = has_id and not has_logits(request)
-        state.stream_id = given_id if has_id else secrets.token_bytes(STREAM_ID_BYTES)
 
     def take_unspent_tokens(self) -> int:
         """Returns the tokens read and generated since the last call, sent or not."""

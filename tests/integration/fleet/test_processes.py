@@ -18,6 +18,7 @@ from tests.support.http import fetch, metric, sent
 from tests.support.programs import OCTAVO, Program, child_services, has_ended, start_local_server
 from tests.support.proxy import Proxy
 from tests.support.serving import generate_all, random_prompts, wait_for, wait_until_idle
+from tests.support.usage import recorded
 
 SHAPE = {"vocab_size": 1500, "eos_token_id": 1499, "max_position_embeddings": 8192}
 ENGINE, GATEWAY = "scheduler_service.processes", "octavo.gateway"
@@ -142,6 +143,13 @@ def test_a_request_is_cancelled_by_its_id_and_counts_what_it_was_sent(client):
     assert answer.finish_reason == "cancelled"
     (row,) = (row for row in client.usage() if row.tenant == "cancelled")
     assert (row.num_requests, row.num_output_tokens) == (1, len(answer.token_ids))
+
+
+def test_a_prefill_and_its_decode_count_as_one_request(client):
+    options = {"max_tokens": 5, "ignore_eos": True, "tenant": "phases"}
+    params = client.generate(PROMPT, request_type="context_only", **options).context_phase_params
+    client.generate(PROMPT, request_type="generation_only", context_phase_params=params, **options)
+    assert recorded(client, "phases") == (1, len(PROMPT), 0, 5)
 
 
 def test_the_caches_and_figures_of_both_engines_are_one_servers(server, client):
