@@ -101,7 +101,7 @@ class StepTimes:
             _DOUBLING_COST * np.log2(num_tokens),
             sizes.kv_per_token * num_kv,
             sizes.kv_per_token / sizes.drafts_per_kv_read * num_draft_kv,
-            _DRAFTING_COST * (num_drafts > 0),
+            np.where(num_drafts > 0, _DRAFTING_COST, 0.0),
             sizes.draft_cost * num_drafter_drafts,
         ]
 

@@ -202,7 +202,8 @@ class SuffixDrafter:
         """Returns the matches that are up to date. The other decodes wait their turn to search."""
         allowance = max(_SEARCH_SHARE * step_seconds, _LEAST_SEARCH_SECONDS)
         self._search_seconds = min(self._search_seconds + allowance, _MAX_SAVED_STEPS * allowance)
-        current, due = {}, []
+        current = {}
+        due: list[tuple[int, int, Sequence, SuffixMatch]] = []
         for sequence in decodes:
             match = self._matches.get(sequence) or self._matches.setdefault(sequence, SuffixMatch())
             if match.guess:
