@@ -112,6 +112,6 @@ def decode(
         weights.head_sizes,
         shape.num_taps,
         state.conv.shape[1],
-        **(linear_replay_decode.options(shape) if is_usual else {}),
+        **({"maxnreg": linear_replay_decode.MAX_REGISTERS} if is_usual else {}),
         **early_launch(out.device),
     )

@@ -39,8 +39,8 @@ from octavo_kernels.runtime.pipeline import async_load
 
 # S is multiplied and folded this many rows at a time.
 _TILE_KEYS = gl.constexpr(32)
-# The registers of a thread, by the value dim. A narrow head needs more programs on each SM.
-_REGISTERS = {128: 168, 64: 128}
+# With this many registers for a thread, four programs share an SM and keep its memory busy.
+MAX_REGISTERS = 128
 # One value for each thread.
 _VECTOR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 # The log's keys. Eight threads share each one, so that its scores take few shuffles.
@@ -246,9 +246,5 @@ def replay_decode_kernel(
 
 
 def supports(shape: LinearShape, out: Tensor) -> bool:
-    is_usual = shape.key_dim == 128 and shape.value_dim in _REGISTERS
+    is_usual = shape.key_dim == 128 and shape.value_dim in (64, 128)
     return is_usual and out.dtype == torch.bfloat16 and card_of(out.device).capability >= 80
-
-
-def options(shape: LinearShape) -> dict[str, int]:
-    return {"maxnreg": _REGISTERS[shape.value_dim]}
