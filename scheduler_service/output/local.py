@@ -16,6 +16,7 @@ from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import Progress, RowExtras
 from scheduler_service.output.beam_search import BeamSearch, beam_width
 from scheduler_service.output.decoding import Decoding, Samples, stop_returning_encodings
+from scheduler_service.output.logits import Pooled
 from scheduler_service.output.pooled_batch import PooledBatch
 from scheduler_service.output.prompt_scores import PromptScores
 from scheduler_service.output.scores import labelled_scores
@@ -298,7 +299,7 @@ class LocalRequest:
                 values = decoding.accept_values(sequence, row.embedding or row.scores)
                 if decoding.live:
                     return
-                pooled = self._pooled_response(values)
+                pooled = self._pooled(values)
             state.encoder_results.put(row.encoder_output, pooled)
             stop_returning_encodings(sequence)
             if not state.model.config.encoder.has_decoder:
@@ -306,13 +307,13 @@ class LocalRequest:
         if self._prompt_scores and row.HasField("first_scored"):
             self._prompt_scores.accept(sequence, row)
 
-    def _pooled_response(self, values: bytes) -> pb.GenerateResponse:
+    def _pooled(self, values: bytes) -> Pooled:
         request, config = self._state.request, self._state.model.config.pooling
         if request.output.embedding:
-            return pb.GenerateResponse(embedding=values)
+            return Pooled(embedding=values)
         is_raw = request.pooling.raw_scores
         scores, labels = labelled_scores(values, config, self.first.adapter, is_raw)
-        return pb.GenerateResponse(scores=scores, labels=labels)
+        return Pooled(scores=scores, labels=labels)
 
 
 def _has_more_than_tokens(request: request_pb2.GenerateRequest) -> bool:

@@ -1,7 +1,9 @@
 """Queues for the large outputs, logits and encoder outputs, that a client has yet to take."""
 
 from collections import deque
+from collections.abc import Sequence
 from copy import copy
+from typing import NamedTuple
 
 import grpc
 
@@ -73,28 +75,39 @@ class LogitsQueue:
         self._backlog.quota.add(self._backlog.tenant, num_bytes)
 
 
+class Pooled(NamedTuple):
+    """The embeddings of a request's inputs, or their scores and the names of the labels."""
+
+    embedding: bytes = b""
+    scores: bytes = b""
+    labels: Sequence[str] = ()
+
+
 class EncoderResults:
     """Holds an encoder's output, and an embedding or scores, for a request that returns them."""
 
     def __init__(self, backlog: Backlog, hidden_size: int) -> None:
         self._rows = LogitsQueue(backlog, hidden_size, "encoder_output")
-        self._pooled: pb.GenerateResponse | None = None
+        self._pooled: Pooled | None = None
 
     def __bool__(self) -> bool:
         """Says whether anything is unsent."""
         return bool(self._rows.chunks or self._pooled)
 
-    def put(self, rows: bytes, pooled: pb.GenerateResponse | None = None) -> None:
+    def put(self, rows: bytes, pooled: Pooled | None = None) -> None:
         """Queues the results, or raises OctavoError if the tenant's backlog has no room."""
         self._rows.reserve(len(rows))
         self._rows.put(None, rows)
         self._pooled = pooled
 
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
-        pooled, self._pooled = self._pooled, None
-        if pooled:
-            response.MergeFrom(pooled)
-        return (pooled.ByteSize() if pooled else 0) + self._rows.move(response, max_bytes)
+        num_bytes = self._rows.move(response, max_bytes)
+        if pooled := self._pooled:
+            response.embedding, response.scores = pooled.embedding, pooled.scores
+            response.labels.extend(pooled.labels)
+            num_bytes += len(pooled.embedding) + len(pooled.scores)
+            self._pooled = None
+        return num_bytes
 
     def close(self) -> None:
         self._rows.close()

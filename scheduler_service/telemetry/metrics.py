@@ -1,5 +1,6 @@
 """The scheduler's Prometheus metrics."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -62,6 +63,13 @@ _TIER_METRICS = (
 _TOKENS_PER_STEP_BUCKETS = (1, 1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 16)
 
 
+class BatchHistogram(Histogram):
+    def observe_many(self, value: float, count: int) -> None:
+        """Equals `count` calls of `observe`, which would cost more than a short input does."""
+        self._sum.inc(value * count)
+        self._buckets[bisect_left(self._upper_bounds, value)].inc(count)
+
+
 class Metrics:
     """The registry of metrics. Use it only on the event loop."""
 
@@ -74,8 +82,8 @@ class Metrics:
         ServiceCollector("octavo_scheduler", registry=registry)
         own: dict[str, Any] = {"namespace": "octavo", "registry": registry}
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"{name}_seconds", meaning, buckets=LATENCY_BUCKETS, **own)
+        def seconds(name: str, meaning: str) -> BatchHistogram:
+            return BatchHistogram(f"{name}_seconds", meaning, buckets=LATENCY_BUCKETS, **own)
 
         self.queue = seconds("queue", "From a request's arrival to its first step.")
         self.first_token = seconds("first_token", "From a request's arrival to its first token.")

@@ -74,9 +74,9 @@ class RequestTelemetry:
             metrics.cached_tokens.inc(state.stats.num_cached_tokens or 0)
         # A request that generates nothing has no token to be timed by.
         if not state.model.config.encoder.has_decoder and outcome == "length":
-            for _ in range(num_prompts(state.request)):
-                metrics.queue.observe(times.first_scheduled_time - times.arrival_time)
-                metrics.request.observe(time.time() - times.arrival_time)
+            count = num_prompts(state.request)
+            metrics.queue.observe_many(times.first_scheduled_time - times.arrival_time, count)
+            metrics.request.observe_many(time.time() - times.arrival_time, count)
 
     def _describe(self, state: RequestState, outcome: str, span: Span | None) -> None:
         times, now = state.timeline, time.time()
