@@ -98,8 +98,9 @@ class TiledAttention(AttentionBackend):
         kv_shapes: Collection[KvShape],
         dtype: torch.dtype,
         device: torch.device,
+        is_quantized: bool = False,
     ) -> None:
-        self._planner = TilePlanner(num_heads, kv_shapes, dtype, device)
+        self._planner = TilePlanner(num_heads, kv_shapes, dtype, device, is_quantized)
 
     def capacity(
         self, num_tokens: int, num_rows: int, num_prefills: int, has_cascade: bool

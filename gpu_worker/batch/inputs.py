@@ -61,7 +61,8 @@ class InputBuilder:
             ((_, row_size),) = kv_shapes
             self.attention = ExpandingAttention(spec.num_heads, row_size, limits, dtype, device)
         else:
-            self.attention = TiledAttention(spec.num_heads, kv_shapes, dtype, device)
+            is_quantized = groups[0].pool.dtype != dtype
+            self.attention = TiledAttention(spec.num_heads, kv_shapes, dtype, device, is_quantized)
         self.largest = largest = largest_shape(limits, self.attention)
         most = map(max, largest.attention, self.for_drafts(largest).attention)
         sections = self.attention.sections(tuple(most))

@@ -236,7 +236,7 @@ def _attention(
     if has_trees:
         branches = speculation.trace_branches(_trees(), *_ints(2, _SLOTS))
     batch, num_tokens = _mixed_batch(
-        TilePlanner(num_heads, [(num_kv_heads, head_dim)], dtype, META),
+        TilePlanner(num_heads, [(num_kv_heads, head_dim)], dtype, META, bool(kv_dtype)),
         num_decodes,
         is_shared,
         has_packs or has_trees,

@@ -24,6 +24,7 @@ from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention.tiles import (
     SHARED_PROGRAMS_PER_SM,
     decode_shape_for_codes,
+    max_decode_partials,
     pack_shape,
     tile_shapes,
 )
@@ -303,11 +304,12 @@ def _attend(
     prefill, decode = tile_shapes(*layer)
     if tiles.rows_per_pack:
         decode = pack_shape(*layer, has_codes=floats is not None)
+        assert tiles.rows_per_pack * layer[0] <= decode.query_rows
     elif floats is not None:
         decode = decode_shape_for_codes(decode, len(batch.slots))
     out = queries.new_empty(queries.shape)
     branches: tuple[Tensor | None, ...] = (None,) * 3
-    num_partials = len(tiles.decode) * max(tiles.rows_per_pack, 1)
+    num_partials = max_decode_partials(tiles, len(batch.slots), cache.device)
     if batch.branches and batch.branches.backs is not None:
         branches = (batch.branches.nodes, batch.branches.depths, batch.branches.backs)
     num_partials += tiles.shared.max_partials if tiles.shared else 0

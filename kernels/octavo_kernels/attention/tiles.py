@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from octavo_kernels.runtime.hardware import count_sms, is_hopper, tile_width
-from octavo_kernels.runtime.tensors import PADDING, TILE_WORDS
+from octavo_kernels.runtime.tensors import PADDING, TILE_WORDS, AttentionTiles
 
 Ints = NDArray[np.int32]
 _Index = NDArray[np.intp]
@@ -38,7 +38,7 @@ _SPLIT_COST = 3
 _MIN_SPLIT = 4
 # Decodes that get this many splits each in one wave fill the GPU well enough without a second.
 _ENOUGH_SPLITS = 8
-# A pack has room for this many rows, unless so many heads share a KV head that a tile holds fewer.
+# A pack has room for at least this many rows, unless too many heads share a KV head.
 _PACK_ROWS = 8
 
 
@@ -100,9 +100,22 @@ def pack_shape(
     # Registers limit the programs on an SM, and planning for more of them leaves a slow last wave.
     if head_dim > 128:
         return TileShape(rows, 64, 4, 2, 2)
-    if head_dim <= 64 or has_codes:
-        return TileShape(rows, 64, 2, 2, 4)
-    return TileShape(rows, 64, 4, 2, 3)
+    if has_codes:
+        # Every warp would convert the same codes, so one warp is fastest.
+        return TileShape(rows, 32, 1, 3, 8)
+    # A whole warpgroup's matmul is faster than smaller ones, even with most of its rows idle.
+    return replace(prefill, programs_per_sm=3 if head_dim <= 64 else 2)
+
+
+def max_decode_partials(tiles: AttentionTiles, num_rows: int, device: torch.device) -> int:
+    """Returns the most partial results that a step's decode tiles can write."""
+    pack_rows = max(tiles.rows_per_pack, 1)
+    # Splitting adds at most two waves of tiles, and a wave has at most two for each SM.
+    return min(len(tiles.decode) * pack_rows, num_rows + 4 * _short_wave(device) * pack_rows)
+
+
+def _short_wave(device: torch.device) -> int:
+    return max(count_sms(device), 4)
 
 
 def hopper_prefill_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
@@ -159,15 +172,16 @@ class TilePlanner:
         kv_shapes: Collection[KvShape],
         dtype: torch.dtype,
         device: torch.device,
+        has_codes: bool = False,
     ) -> None:
-        """One plan serves all of a model's layers, which have the given shapes."""
+        """One plan serves all of a model's layers, which have these shapes and may be quantised."""
         query_counts, programs, keys, hopper_rows, pack_rows, pack_programs = [], [], [], [], [], []
         for num_kv_heads, head_dim in kv_shapes:
             group = num_heads // num_kv_heads
             prefill, decode = tile_shapes(group, head_dim, dtype, device)
             hopper_rows.append(hopper_prefill_rows(head_dim, dtype, device))
             query_counts.append(max(prefill.query_rows, hopper_rows[-1]) // group)
-            packed = pack_shape(group, head_dim, dtype, device)
+            packed = pack_shape(group, head_dim, dtype, device, has_codes)
             pack_rows.append(packed.query_rows // group)
             pack_programs.append(packed.programs_per_sm)
             programs.append(decode.programs_per_sm)
@@ -183,7 +197,7 @@ class TilePlanner:
         wave = max(self._num_programs // num_kv_heads, 1)
         self.max_prefill_splits = _MOST_PREFILL_WAVES * wave if all(hopper_rows) else 0
         self._max_cascade_splits = _MOST_CASCADE_WAVES * wave
-        self._short_wave = max(num_sms, 4)
+        self._short_wave = _short_wave(device)
         # This many decode tiles run at once, in a plain step and in one with packs.
         self.decode_wave, self._pack_wave = (
             min(max(num_sms * min(counts) // num_kv_heads, 4), 2 * self._short_wave)

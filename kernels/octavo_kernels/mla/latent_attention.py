@@ -14,7 +14,7 @@ from torch import Tensor
 
 from octavo_kernels.attention.merge import ENTRY_WORDS, NO_SCORE, merge_partials
 from octavo_kernels.attention.paged import DRAFT_TILE_KEYS
-from octavo_kernels.attention.tiles import TileShape
+from octavo_kernels.attention.tiles import TileShape, max_decode_partials
 from octavo_kernels.mla.latent_rows import paging, row_offsets
 from octavo_kernels.runtime.hardware import is_hopper, tile_width
 from octavo_kernels.runtime.overlap import await_in_first_program, await_inputs, early_launch
@@ -207,12 +207,12 @@ def attend_latents(
 ) -> Tensor:
     (_, num_heads, latent_size), tiles = absorbed.shape, batch.tiles
     sizes, out = (latent_size, rotary.shape[2]), torch.empty_like(absorbed)
-    pack_rows = max(tiles.rows_per_pack, 1)
-    partial_lse = out.new_empty(len(tiles.decode) * pack_rows, num_heads, dtype=torch.float32)
+    num_partials = max_decode_partials(tiles, len(batch.slots), out.device)
+    partial_lse = out.new_empty(num_partials, num_heads, dtype=torch.float32)
     partial_out = partial_lse.new_empty(*partial_lse.shape, latent_size)
     for entries, num_queries, partials in (
         (tiles.prefill, tiles.queries_per_tile, (None, None)),
-        (tiles.decode, pack_rows, (partial_out, partial_lse)),
+        (tiles.decode, max(tiles.rows_per_pack, 1), (partial_out, partial_lse)),
     ):
         if not len(entries):
             continue
