@@ -127,6 +127,7 @@ def finish_request(meter, tenant):
         was_relayed=False,
         error=None,
     )
+    meter.opened(state)
     meter.started(state, "", 10)
     meter.closed(state)
 
