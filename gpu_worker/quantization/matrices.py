@@ -40,6 +40,7 @@ class QuantizedMatrix(Matrix):
     input_scale: Tensor | None
     block_scales: Tensor | None
     input_order: Tensor | None
+    is_w4a8: bool
 
     @property
     def weight(self) -> QuantizedWeight:
@@ -51,6 +52,7 @@ class QuantizedMatrix(Matrix):
             self.quantizes_inputs,
             self.input_scale,
             self.block_scales,
+            self.is_w4a8,
         )
 
     def matmul(self, x: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -106,6 +108,7 @@ def make_matrix(codes: Codes, dtype: torch.dtype) -> Matrix:
         codes.input_scale,
         block_scales,
         codes.input_order,
+        is_w4a8=False,
     )
 
 

@@ -11,6 +11,12 @@ from gpu_worker.loading.files import ModelFiles
 from gpu_worker.loading.weights import HEAD, Checkpoint, RandomWeights, Weights
 from gpu_worker.quantization.formats.registry import read_format, read_stored
 from gpu_worker.quantization.formats.stored import Format
+from gpu_worker.quantization.fp8_inputs import (
+    W4A8,
+    W4A8_NAME,
+    read_with_fp8_inputs,
+    require_w4a8_support,
+)
 from gpu_worker.quantization.on_load import MODES, read_rounded, round_head
 from gpu_worker.quantization.random_codes import read_random
 from gpu_worker.quantization.schemes import FP8_BLOCKS, Scheme
@@ -49,6 +55,7 @@ class WeightPlan:
     on_load: Scheme | None
     stored: Format | None
     head: Scheme | None
+    is_w4a8: bool = False
 
     @classmethod
     def of(cls, config: Config, settings: WorkerSettings) -> "WeightPlan":
@@ -58,6 +65,13 @@ class WeightPlan:
         if stored and settings.quantization == method:
             # vLLM's launch lines often name the format that the checkpoint already has.
             return cls(None, stored, head)
+        if settings.quantization == W4A8:
+            if stored and not stored.name.startswith("W4A16"):
+                raise StartupError(
+                    f"--quantization {W4A8} is for unquantised and INT4 models, and this one is "
+                    f"{stored.name}; without the flag it loads as it is"
+                )
+            return cls(None if stored else MODES["int4"], stored, head, is_w4a8=True)
         if stored and settings.quantization:
             raise StartupError(
                 f"--quantization {settings.quantization} is for unquantised models, and this one "
@@ -69,7 +83,7 @@ class WeightPlan:
     def quantization(self) -> str:
         """Returns the name that `ModelConfig.quantization` reports."""
         form = self.stored or self.on_load
-        return form.name if form else ""
+        return W4A8_NAME if self.is_w4a8 else form.name if form else ""
 
     @property
     def digest_part(self) -> str:
@@ -79,6 +93,8 @@ class WeightPlan:
 
     def open(self, paths: list[Path] | None, device: torch.device, dtype: torch.dtype) -> Weights:
         """Opens the checkpoint at these paths, or random weights if there are none."""
+        if self.is_w4a8:
+            require_w4a8_support(device, dtype)
         weights = (
             RandomWeights(device, dtype) if paths is None else Checkpoint(paths, device, dtype)
         )
@@ -96,4 +112,6 @@ class WeightPlan:
             else:
                 weights.matrix_reader = partial(read_random, self.stored)
                 weights.has_quantized_head = self.stored.scheme_of(HEAD) is not None
+        if self.is_w4a8:
+            weights.matrix_reader = partial(read_with_fp8_inputs, weights.matrix_reader)
         return weights

@@ -14,6 +14,7 @@ from octavo_kernels.gemm.fp4 import (
     decode_scales,
     is_fp4,
     load_block_scales,
+    multiply_in_pairs,
     unpack_fp4,
     unpacking_factors,
 )
@@ -40,21 +41,28 @@ _LEAD_INPUTS = tl.constexpr(768)
 
 
 @triton.constexpr_function
-def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
-    """Returns PTX that dequantises two 4-bit values at once, with no conversion instruction.
+def _centring_ptx(nibble: int, is_bfloat16: bool) -> str:
+    """Returns PTX that makes floats of two 4-bit values at once, with no conversion instruction.
 
     A nibble placed in the low bits of the bfloat16 128 or the float16 1024 is added to that number.
     """
     kind, base, one = ("bf16x2", "4300", "3f80") if is_bfloat16 else ("f16x2", "6400", "3c00")
     return f"""{{
-        .reg .b32 pair, one, zero;
+        .reg .b32 pair, one;
         mov.b32 one, 0x{one}{one};
-        mov.b32 zero, 0x80008000;
         shr.b32 pair, $1, {4 * nibble};
         lop3.b32 pair, pair, 0x000f000f, 0x{base}{base}, 0xea;
-        fma.rn.{kind} pair, pair, one, $2;
-        fma.rn.{kind} $0, pair, $3, zero;
+        fma.rn.{kind} $0, pair, one, $2;
     }}"""
+
+
+@triton.jit
+def centre_int4(words: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """Returns one nibble of each int16 word less its zero, from Ampere on."""
+    offsets = ((-128.0 if zeros.dtype.is_bf16() else -1024.0) - zeros).to(zeros.dtype)
+    PTX: tl.constexpr = _centring_ptx(NIBBLE, zeros.dtype.is_bf16())
+    operands = [words, offsets]
+    return tl.inline_asm_elementwise(PTX, "=r,r,r", operands, zeros.dtype, is_pure=True, pack=2)
 
 
 @triton.jit
@@ -62,16 +70,7 @@ def unpack_int4(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr
 ) -> tl.tensor:
     if cuda_capability_geq(8):
-        IS_BFLOAT16: tl.constexpr = scales.dtype == tl.bfloat16
-        offsets = ((-128.0 if IS_BFLOAT16 else -1024.0) - zeros).to(scales.dtype)
-        values = tl.inline_asm_elementwise(
-            _unpacking_ptx(NIBBLE, IS_BFLOAT16),
-            "=r,r,r,r",
-            [words, offsets, scales],
-            scales.dtype,
-            is_pure=True,
-            pack=2,
-        )
+        values = multiply_in_pairs(centre_int4(words, zeros, NIBBLE), scales)
     else:
         values = ((words >> 4 * NIBBLE & 15).to(scales.dtype) - zeros) * scales
     return values

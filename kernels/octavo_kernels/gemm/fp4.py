@@ -65,8 +65,8 @@ def decode_fp4(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
-    """Returns PTX that dequantises two codes at once, with no conversion instruction.
+def _spreading_ptx(nibble: int, is_bfloat16: bool) -> str:
+    """Returns PTX that makes floats of two codes at once, with no conversion instruction.
 
     A code's sign becomes the float's, and its other bits straddle the float's exponent and
     fraction. That gives its value times 2 ** -126 in bfloat16, or 2 ** -14 in float16.
@@ -83,12 +83,28 @@ def _unpacking_ptx(nibble: int, is_bfloat16: bool) -> str:
     else:
         spread = f"""shl.b32 sign, $1, {12 - 4 * nibble}; shr.b32 pair, sign, 3;
             and.b32 pair, pair, 0x0e000e00; lop3.b32 pair, sign, 0x80008000, pair, 0xea;"""
-    return f"""{{
-        .reg .b32 pair, sign, zero;
-        mov.b32 zero, 0x80008000;
-        {spread}
-        fma.rn.{"bf16x2" if is_bfloat16 else "f16x2"} $0, pair, $2, zero;
-    }}"""
+    return f"{{.reg .b32 pair, sign; {spread} mov.b32 $0, pair;}}"
+
+
+@triton.constexpr_function
+def _multiplying_ptx(is_bfloat16: bool) -> str:
+    kind = "bf16x2" if is_bfloat16 else "f16x2"
+    return f"{{.reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.{kind} $0, $1, $2, zero;}}"
+
+
+@triton.jit
+def multiply_in_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiplies 16-bit floats two to an instruction, from Ampere on."""
+    PTX: tl.constexpr = _multiplying_ptx(a.dtype.is_bf16())
+    return tl.inline_asm_elementwise(PTX, "=r,r,r", [a, b], a.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def spread_fp4(words: tl.tensor, DTYPE: tl.constexpr, NIBBLE: tl.constexpr) -> tl.tensor:
+    """Returns one nibble of each int16 word as its value over `unpacking_factors` of 1."""
+    PTX: tl.constexpr = _spreading_ptx(NIBBLE, DTYPE.is_bf16())
+    bits = tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    return bits.to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -102,14 +118,7 @@ def unpack_fp4(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl
     """Returns one nibble of each int16 word as a scaled weight, in the type of `factors`."""
     IS_BFLOAT16: tl.constexpr = factors.dtype == tl.bfloat16
     if cuda_capability_geq(8):
-        weights = tl.inline_asm_elementwise(
-            _unpacking_ptx(NIBBLE, IS_BFLOAT16),
-            "=r,r,r",
-            [words, factors],
-            factors.dtype,
-            is_pure=True,
-            pack=2,
-        )
+        weights = multiply_in_pairs(spread_fp4(words, factors.dtype, NIBBLE), factors)
     else:
         scales = factors.to(tl.float32) * (2.0**-126 if IS_BFLOAT16 else 2.0**-14)
         weights = (decode_fp4(words.to(tl.int32) >> 4 * NIBBLE) * scales).to(factors.dtype)

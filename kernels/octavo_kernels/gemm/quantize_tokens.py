@@ -39,7 +39,7 @@ def round_to_low_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_fp8(x: tl.tensor) -> tl.tensor:
+def nearest_fp8(x: tl.tensor) -> tl.tensor:
     if not cuda_capability_geq(8, 9):
         # Triton's interpreter rounds to FP8 wrongly, so the values are rounded beforehand.
         power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
@@ -54,7 +54,7 @@ def round_group_to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.
     peaks = tl.max(tl.abs(x), AXIS, keep_dims=True)
     scales = tl.maximum(peaks, _MIN_RANGE) * (1 / _LARGEST_FP8)
     codes = tl.clamp(x * tl.div_rn(1.0, scales), -_LARGEST_FP8, _LARGEST_FP8)
-    return _round_to_fp8(codes), scales
+    return nearest_fp8(codes), scales
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -101,7 +101,7 @@ def _quantize_rows_kernel(
         if codes_ptr.dtype.element_ty == tl.int8:
             codes = round_to_low_bits(codes)
         else:
-            codes = _round_to_fp8(codes)
+            codes = nearest_fp8(codes)
         tl.store(scales_ptr + token, scale)
     tl.store(codes_ptr + token * ROW + inputs, codes.to(codes_ptr.dtype.element_ty), inputs < ROW)
 

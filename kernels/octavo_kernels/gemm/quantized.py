@@ -8,19 +8,29 @@ from torch import Tensor
 
 from octavo_kernels.elementwise.activation import activate
 from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm import four_bit_matmul
 from octavo_kernels.gemm.block_scaled_matmul import block_scaled_matmul
 from octavo_kernels.gemm.dequantize import dequantize
 from octavo_kernels.gemm.dequantizing_matmul import dequantizing_matmul
+from octavo_kernels.gemm.four_bit_plans import Plan, plan_class, plan_splits
 from octavo_kernels.gemm.hopper_matmul import hopper_matmul, suits_hopper_matmul
 from octavo_kernels.gemm.quantize_tokens import quantize_activation, quantize_inputs
 from octavo_kernels.gemm.quantized_matvec import quantized_matvec
-from octavo_kernels.gemm.quantized_weight import FP8_BLOCK, QuantizedTokens, QuantizedWeight, Tokens
+from octavo_kernels.gemm.quantized_weight import (
+    FP8_BLOCK,
+    MAX_W4A16_TOKENS,
+    QuantizedTokens,
+    QuantizedWeight,
+    Tokens,
+)
 from octavo_kernels.gemm.reference.dense import linear
+from octavo_kernels.gemm.round_to_fp8 import round_to_fp8
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
-from octavo_kernels.gemm.tiles import Tile
+from octavo_kernels.gemm.tiles import MAX_SPLITS, Tile
 from octavo_kernels.runtime.hardware import (
     MIXED_STEP_TOKENS,
     QUANTIZED_TOKEN_COUNTS,
+    THIN_TOKEN_COUNTS,
     count_sms,
     is_hopper,
 )
@@ -35,8 +45,8 @@ _DEQUANTIZING_TILES = {
     256: (Tile(128, 64, 128, 4, 3), 2),
     512: (Tile(128, 64, 128, 4, 3), 2),
 }
-_MAX_SPLITS = 8
 _MIN_SPLIT_INPUTS = 512
+_FOUR_BIT_TOKEN_COUNTS = sorted({*THIN_TOKEN_COUNTS, *QUANTIZED_TOKEN_COUNTS})
 # While each program can have an SM to itself, the smallest tile is the fastest, and its stages
 # fill that SM's shared memory.
 _LONE_TILES = (
@@ -72,7 +82,7 @@ _CUBLAS_BLOCK_TOKENS, _CUBLAS_BLOCK_RESULTS = 64, 640_000
 def quantized_linear(
     x: Tokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    x = _quantize_if_needed(x, weight)
+    x, weight = _quantize_if_needed(x, weight)
     if not isinstance(x, Tensor):
         matmul = _eight_bit_matmul if weight.block_scales is None else _block_scaled_matmul
         return matmul(x, weight, bias, out)
@@ -84,6 +94,10 @@ def quantized_linear(
     can_fuse = x.dtype != torch.float32 and weight.dequantizes_by_block
     if can_fuse and len(x) == 1:
         quantized_matvec(x, weight, bias, out)
+    elif plan := _four_bit_plan(x, weight):
+        shape = len(weight.values), weight.num_inputs
+        plan = plan_splits(plan.tile, len(x), shape, count_sms(x.device))
+        four_bit_matmul.four_bit_matmul(x, weight, bias, out, plan)
     elif can_fuse and tokens and x.shape[1] % 8 == 0:
         dequantizing_matmul(x, weight, bias, out, *_plan(weight, tokens, _DEQUANTIZING_TILES))
     else:
@@ -100,26 +114,43 @@ def quantized_gated_linear(
     activation: Activation,
     next_weight: QuantizedWeight | None,
 ) -> Tokens:
-    x = _quantize_if_needed(x, weight)
+    x, weight = _quantize_if_needed(x, weight)
     if isinstance(x, QuantizedTokens) and _suits_hopper(x, weight):
         out = x.codes.new_empty(len(x), len(weight.values) // 2, dtype=x.dtype)
         return hopper_matmul(
             x.codes, weight.values, (x.scales, weight.scales), bias, activation, out
         )
+    if isinstance(x, Tensor) and (plan := _four_bit_plan(x, weight)) and plan.splits == 1:
+        y = x.new_empty(len(x), len(weight.values) // 2)
+        four_bit_matmul.four_bit_matmul(x, weight, bias, y, plan, activation)
+        return y
     y = quantized_linear(x, weight, bias, None)
     if next_weight is None:
         return activate(y, activation)
     return quantize_activation(y, activation, next_weight)
 
 
-def _quantize_if_needed(x: Tokens, weight: QuantizedWeight) -> Tokens:
+def _four_bit_plan(x: Tensor, weight: QuantizedWeight) -> Plan | None:
+    """Returns the plan for the step's class, if `four_bit_matmul` is the kernel to use."""
+    if len(x) <= 1 or not four_bit_matmul.supports(x, weight):
+        return None
+    tokens = next((count for count in _FOUR_BIT_TOKEN_COUNTS if len(x) <= count), None)
+    # NVFP4's many scales take long to decode, which the portable kernel hides better at this size.
+    if weight.four_bit_format == "nvfp4" and tokens == _FOUR_BIT_TOKEN_COUNTS[0]:
+        return None
+    return plan_class(tokens, (len(weight.values), weight.num_inputs), count_sms(x.device))
+
+
+def _quantize_if_needed(x: Tokens, weight: QuantizedWeight) -> tuple[Tokens, QuantizedWeight]:
     if not isinstance(x, Tensor):
-        return x
+        return x, weight
+    if weight.is_w4a8 and len(x) > MAX_W4A16_TOKENS:
+        weight = round_to_fp8(weight)
     # A single token is multiplied faster, and more accurately, if it is not rounded to FP8.
     is_lone = len(x) == 1 and x.dtype != torch.float32 and weight.values.dtype != torch.int8
     if weight.takes_quantized_tokens and len(x) and not is_lone:
-        return quantize_inputs(x, weight)
-    return x.contiguous()
+        return quantize_inputs(x, weight), weight
+    return x.contiguous(), weight
 
 
 def _suits_hopper(x: QuantizedTokens, weight: QuantizedWeight) -> bool:
@@ -202,7 +233,7 @@ def _plan(
     if not is_hopper(device) and tile.tokens >= _MODEST_TILE.tokens:
         tile = _MODEST_TILE
     room = programs_per_sm * count_sms(device) // _count_tiles(weight, tokens, tile)
-    return tile, max(min(room, weight.num_inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS), 1)
+    return tile, max(min(room, weight.num_inputs // _MIN_SPLIT_INPUTS, MAX_SPLITS), 1)
 
 
 def _count_tiles(weight: QuantizedWeight, tokens: int, tile: Tile) -> int:

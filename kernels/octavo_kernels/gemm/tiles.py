@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from octavo_kernels.runtime.hardware import has_tma
 from octavo_kernels.runtime.overlap import await_inputs, early_launch
 
+MAX_SPLITS = 8
 _BLOCK = 512
 _WIDEST_LOAD_BITS = tl.constexpr(128)
 
@@ -84,21 +85,24 @@ def store_sums(
     tl.store(sums_ptr + rows * num_outputs + outputs, y, inside)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "splits"])
 def _add_splits_kernel(
     sums_ptr: tl.tensor,
     out_ptr: tl.tensor,
     num_tokens: int,
     num_outputs: int,
-    SPLITS: tl.constexpr,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     size = num_tokens * num_outputs
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs()
     y = tl.zeros((BLOCK,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        y += tl.load(sums_ptr + split * size + places, places < size, 0.0)
+    for split in tl.static_range(MAX_SPLITS):
+        y += tl.load(
+            sums_ptr + split * size + places, places < tl.where(split < splits, size, 0), 0.0
+        )
     tl.store(out_ptr + places, y, places < size)
 
 
@@ -110,5 +114,5 @@ def add_splits(sums: Tensor, out: Tensor) -> None:
     if sums is not out:
         grid = (-(-out.numel() // _BLOCK),)
         _add_splits_kernel[grid](
-            sums, out, *out.shape, len(sums), _BLOCK, **early_launch(out.device)
+            sums, out, *out.shape, len(sums), MAX_SPLITS, _BLOCK, **early_launch(out.device)
         )

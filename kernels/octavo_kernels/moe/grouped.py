@@ -19,7 +19,7 @@ def grouped_matmul(
     is_routing_ready = epilogue.shares is not None
     if not isinstance(routing, SortedRouting):
         if matvec.supports(x, operand):
-            if four_bit_matvec.supports(x, operand):
+            if four_bit_matvec.supports(x, operand, routing):
                 return four_bit_matvec.four_bit_matvec(x, operand, routing, epilogue)
             return matvec.expert_matvec(x, operand, routing, epilogue)
         routing = group_by_expert(routing.experts, None, routing.num_experts, x.dtype)

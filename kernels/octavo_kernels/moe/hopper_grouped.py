@@ -24,7 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from octavo_kernels.elementwise.activation import apply_activation, is_gated, operand_row
-from octavo_kernels.gemm.four_bit_sums import sum_four_bit_slabs
+from octavo_kernels.gemm.four_bit_sums import sum_codes
 from octavo_kernels.gemm.hopper_sums import (
     PANEL_BYTES,
     SLAB_ROWS,
@@ -354,7 +354,8 @@ def _compute_tile(
     if S.format == "plain" or S.format == "fp8":
         sums = sum_slabs(stages, first_item, SLAB, TOKENS, S)
     else:
-        sums = sum_four_bit_slabs(stages, first_item, SLAB, TOKENS, S)
+        IS_NARROW: gl.constexpr = S.tile_tokens <= 16
+        sums = sum_codes(stages, first_item, S.steps, SLAB, 2, TOKENS, IS_NARROW, S)
     if scales_ptr is not None:
         sums = [sums[half] * scales[half][:, None] for half in (0, 1)]
     if bias_ptr is not None:
@@ -481,10 +482,7 @@ def _format_of(weight: Operand) -> str | None:
         return "plain"
     if weight.block_scales is not None:
         return "fp8"
-    if weight.is_fp4:
-        return "mxfp4" if weight.group_inputs == 32 else "nvfp4"
-    is_whole = weight.group_inputs in (32, 64) or weight.group_inputs % BLOCK_INPUTS == 0
-    return "int4" if weight.packing == 4 and is_whole else None
+    return weight.four_bit_format
 
 
 def supports(x: Tensor, weight: Operand) -> bool:

@@ -19,6 +19,7 @@ class Operand(NamedTuple):
     group_inputs: int = 0
     dequantizes_by_block: bool = False
     is_fp4: bool = False
+    four_bit_format: str | None = None
 
     @staticmethod
     def of(weight: Tensor | QuantizedWeight, num_experts: int) -> "Operand":

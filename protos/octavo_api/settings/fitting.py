@@ -9,8 +9,9 @@ from octavo_api.settings.setting import setting
 class FittingSettings:
     quantization: str | None = setting(
         None,
-        "Quantises an unquantised model as it loads: fp8, fp8-per-tensor, int8, int4 or w8a8.",
-        pattern="fp8|fp8-per-tensor|int8|int4|w8a8",
+        "Quantises an unquantised model as it loads: fp8, fp8-per-tensor, int8, int4, w8a8 or "
+        "w4a8. The last also gives an INT4 checkpoint FP8 activations.",
+        pattern="fp8|fp8-per-tensor|int8|int4|w8a8|w4a8",
     )
     head_quantization: str | None = setting(
         None,

@@ -111,9 +111,33 @@ def test_the_head_alone_is_rounded_and_the_embedding_is_not(tmp_path, mode, is_t
     assert_computes_as(Engine(tmp_path, head_quantization=mode), model)
 
 
+@pytest.mark.parametrize("checkpoint", [None, "gptq-act-order"])
+def test_w4a8_changes_the_answers_of_large_steps_alone(folder, checkpoint, monkeypatch):
+    folder, int4 = (FOLDER / checkpoint, None) if checkpoint else (folder, "int4")
+    engine = Engine(folder, quantization="w4a8")
+    assert engine._replica.info.model_config.quantization == "W4A8_AWQ"
+    model = dequantized(folder, quantization=int4)
+    assert_computes_as(engine, model)
+    monkeypatch.setattr("octavo_kernels.gemm.reference.quantized.MAX_W4A16_TOKENS", len(PROMPT) - 1)
+    assert np.median(errors(engine, model)) > 1e-3
+
+
+def test_w4a8_is_refused_where_it_cannot_run(folder, monkeypatch):
+    with pytest.raises(StartupError, match=r"w4a8 is for unquantised and INT4 models.*NVFP4"):
+        open_model(FOLDER / "modelopt-nvfp4-experts", quantization="w4a8")
+    with pytest.raises(
+        StartupError, match=r"w4a8 needs INT4 groups that are a multiple of 32.*_proj"
+    ):
+        load_modules(FOLDER / "awq", quantization="w4a8")
+    monkeypatch.setattr("gpu_worker.quantization.fp8_inputs.has_fp8", lambda device: False)
+    plan = open_model(folder, quantization="w4a8")[1]
+    with pytest.raises(StartupError, match="w4a8 needs a GPU of compute capability 8"):
+        plan.open(None, torch.device("meta"), torch.bfloat16)
+
+
 def test_each_mode_has_a_digest_of_its_own(folder):
     """Both kinds of quantised cache have blocks of one size, so only this keeps them apart."""
-    modes = [{"quantization": it} for it in (None, *MODES)]
+    modes = [{"quantization": it} for it in (None, *MODES, "w4a8")]
     modes += [{"kv_dtype": it} for it in ("fp8", "int8")]
     infos = [Engine(folder, **it)._replica.info for it in modes]
     assert len({info.model_digest for info in infos}) == len(modes)

@@ -7,7 +7,9 @@ import torch
 from gpu_worker.quantization.codes import Codes
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_api.runtime.process import StartupError
-from octavo_kernels.elementwise.activation_kinds import SWIGLU
+from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU
+from octavo_kernels.elementwise.reference.activation import activate
+from octavo_kernels.gemm.quantized_weight import MAX_W4A16_TOKENS
 from octavo_kernels.gemm.reference.quantize_tokens import quantize_token_groups, quantize_tokens
 from octavo_kernels.runtime import hardware
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
@@ -116,6 +118,44 @@ def test_weight_only_matmuls(device, half, tokens, kind, inputs, group, has_zero
 @pytest.mark.parametrize(("kind", "inputs", "group", "has_zeros"), WEIGHT_ONLY)
 def test_matmuls_in_float32(device, kind, inputs, group, has_zeros):
     check_matmul(random_codes(device, kind, 37, inputs, group, has_zeros), torch.float32, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "group", "activation"),
+    [("int4", 352, 32, SWIGLU), ("int4", 200, 200, GEGLU), ("nvfp4", 208, 16, SWIGLU)],
+)
+@pytest.mark.parametrize("tokens", [5, pytest.param(600, marks=pytest.mark.gpu)])
+def test_gated_matmuls_of_four_bit_weights(device, half, tokens, kind, inputs, group, activation):
+    """On Hopper the activation is fused, and no side here is a multiple of a tile's."""
+    codes = random_codes(device, kind, 208, inputs, group, has_zeros=kind == "int4")
+    x, bias = torch.randn(tokens, inputs).to(device, half), torch.randn(208).to(device, half)
+    y = make_matrix(codes, half).gated_matmul(x, bias, activation, None)
+    expected = activate(exact_matmul(codes, x, bias), activation)
+    # The result is a product of two sums, so it has the errors of both.
+    assert ((y - expected).norm(dim=1) <= 2 * torch.finfo(half).eps * expected.norm(dim=1)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "group"), [("int4", 128), ("int4", 32), ("mxfp4", 32), ("nvfp4", 16)]
+)
+@pytest.mark.parametrize("tokens", [3, 33, 700])
+def test_four_bit_matmuls_with_ragged_tiles_and_splits(device, half, tokens, kind, group):
+    check_matmul(random_codes(device, kind, 2896, 2944, group, kind == "int4"), half, tokens)
+
+
+def test_w4a8_multiplies_large_steps_in_fp8(device, reference, half):
+    codes = random_codes(device, "int4", 48, 160, 32, has_zeros=True)
+    matrix = replace(make_matrix(codes, half), is_w4a8=True)
+    x = torch.randn(MAX_W4A16_TOKENS + 1, 160, device=device, dtype=half)
+    assert_near(matrix.matmul(x[:5], None, None), exact_matmul(codes, x[:5], None), codes)
+    # These are the same roundings, made by PyTorch's own conversions.
+    scales = matrix.scales[:, None]
+    values = (make_matrix(codes, half).dense() / scales).to(half).to(torch.float8_e4m3fn)
+    rounded = Codes("fp8", values, scales, quantizes_inputs=True)
+    by_reference = reference.quantized_linear(x, matrix.weight, None, None)
+    for y in (matrix.matmul(x, None, None), by_reference):
+        assert_near(y, exact_matmul(rounded, x, None), rounded)
 
 
 @pytest.mark.parametrize("tokens", [17, 65, 130, 257])

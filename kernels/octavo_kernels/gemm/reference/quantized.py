@@ -8,6 +8,7 @@ from octavo_kernels.elementwise.reference.activation import activate
 from octavo_kernels.gemm.quantized_weight import (
     FP4_MAGNITUDES,
     FP8_BLOCK,
+    MAX_W4A16_TOKENS,
     NVFP4_SCALE_DIVISOR,
     QuantizedWeight,
     Tokens,
@@ -26,9 +27,24 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return dense
 
 
+def round_to_fp8(weight: QuantizedWeight) -> QuantizedWeight:
+    """Returns an INT4 weight as an FP8 one that has the same rows' scales, and rounds its inputs.
+
+    Each value times its group's scale is rounded to the model's dtype, and then to FP8.
+    """
+    assert weight.groups is not None
+    dtype, shape = weight.groups.dtype, (len(weight.values), weight.num_inputs)
+    values = weight.values.new_empty(shape, dtype=torch.float8_e4m3fn)
+    for rows in _slices(weight):
+        values[rows] = _unscaled(weight, rows).to(dtype)
+    return QuantizedWeight(weight.num_inputs, values, weight.scales, None, True, None)
+
+
 def quantized_linear(
     x: Tokens, weight: QuantizedWeight, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
+    if weight.is_w4a8 and len(x) > MAX_W4A16_TOKENS:
+        weight = round_to_fp8(weight)
     if isinstance(x, Tensor) and weight.takes_quantized_tokens:
         x = quantize_inputs(x, weight)
     token_scales = None
