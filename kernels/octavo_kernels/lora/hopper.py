@@ -1,12 +1,12 @@
-"""The LoRA kernels for steps of up to a few thousand tokens on Hopper, in Gluon.
+"""The LoRA kernels for steps of up to a few hundred tokens on Hopper, in Gluon.
 
 Such a step is bound by reading the adapters, and by the wait between one kernel and the next. So:
 
 - Weights go from memory straight into the tensor cores' registers. They are the left operand, and
   the tokens fill the narrow side. Staging them in shared memory would take longer than the read.
 - A program loads its weights before it waits for the previous kernel.
-- If x is complete while the base matmul still runs, one kernel shrinks and expands beside that
-  matmul, and only the addition to y is left for afterwards.
+- If x is known to be complete, the shrink runs beside the end of the base matmul. For one or two
+  tokens the same kernel expands too, and only the addition to y is left for afterwards.
 
 The shrink is split along its inputs, and the expand sums the splits in order, so results repeat.
 """
@@ -38,39 +38,35 @@ from octavo_kernels.lora.tiles import (
     lora_tile_shape,
     padded_widths,
 )
-from octavo_kernels.runtime.hardware import is_hopper
+from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS, is_hopper
 from octavo_kernels.runtime.overlap import early_launch
 from octavo_kernels.runtime.pipeline import sync_warps
 from octavo_kernels.runtime.tensors import LoraBatch, LoraLayer
 
 
 class _Tuning(NamedTuple):
+    """The shrink's sizes. In each round, a warp multiplies `warp_inputs` of 16 rows of A."""
+
     max_tokens: int
-    # These five are the shrink's. In each round, a warp takes `warp_inputs` of each of `ranks`.
     num_splits: int
-    ranks: int
     warp_inputs: int
-    rounds_ahead: int
-    shrink_registers: int | None
-    expand_registers: int | None = 128
-    gated_registers: int = 168
-    fuse: bool = True
+    rounds_ahead: int  # of A's loads
+    registers: int  # A limit lets more programs share an SM.
 
 
-# Each count is one that warm-up runs.
+# Warm-up runs a step of each of these sizes. Larger steps are faster with the portable kernels.
 _TUNINGS = (
-    _Tuning(2, 8, 16, 64, 4, 168),
-    _Tuning(64, 8, 16, 32, 2, 80),
-    _Tuning(512, 4, 16, 64, 4, 168),
-    _Tuning(2048, 4, 32, 64, 2, None),
+    _Tuning(MAX_MATVEC_TOKENS, 8, 64, 4, 168),
+    _Tuning(64, 8, 32, 2, 80),
+    _Tuning(512, 4, 64, 4, 168),
 )
-_MAX_FUSED_TOKENS = 2
+_EXPAND_REGISTERS, _GATED_REGISTERS = 128, 168
 _WARPS = gl.constexpr(4)
 # An expand program takes this many outputs: eight for each of the eight rows of a warp's lanes.
 _OUTPUTS = gl.constexpr(64 * _WARPS.value)
 # This many of a module's ranks are shrunk side by side, and can be expanded at once.
 _USUAL_RANKS = gl.constexpr(64)
-# The shrunk values are stored in whole groups of this many ranks, padded with 0.
+# A shrink program takes a group of this many ranks, and pads it with 0.
 _RANK_GROUP = gl.constexpr(16)
 
 
@@ -84,7 +80,6 @@ class _Sizes:
     splits: gl.constexpr
     # The rest are the shrink's.
     inputs: gl.constexpr
-    ranks: gl.constexpr
     warp_inputs: gl.constexpr
     rounds_ahead: gl.constexpr
 
@@ -138,7 +133,7 @@ class _Outputs(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """The same for one tile, as [tokens, outputs]."""
+    """One tile's rows of an expand program's columns of y."""
 
     tile: _Tile
     outputs: _Outputs
@@ -241,7 +236,7 @@ def _load_round(
 
 
 @gluon.jit
-def _shrink_ranks(
+def _shrink_group(
     work: _Work,
     x_ptr: gl.tensor,
     tile: _Tile,
@@ -249,25 +244,23 @@ def _shrink_ranks(
     first_rank: gl.tensor,
     split: gl.tensor,
     S: gl.constexpr,
-    RANKS: gl.constexpr,
     IS_X_READY: gl.constexpr,
 ) -> None:
-    """Each warp multiplies its own inputs, and the warps' results are then summed."""
+    """Shrinks a group of ranks. Each warp takes its own inputs, and their results are summed."""
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [_WARPS, 1, 1], [1, 16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 8)  # [warps, ranks, inputs]
     X: gl.constexpr = gl.DotOperandLayout(1, PRODUCT, 8)  # [warps, inputs, tokens]
-    SUMS: gl.constexpr = _sums_layout(S.tokens, RANKS)
+    SUMS: gl.constexpr = _sums_layout(S.tokens, _RANK_GROUP)
     STEP: gl.constexpr = S.splits * _WARPS * S.warp_inputs
     ROUNDS: gl.constexpr = (S.inputs + STEP - 1) // STEP
-    A_AHEAD: gl.constexpr = S.rounds_ahead * S.ranks // RANKS
     X_AHEAD: gl.constexpr = S.rounds_ahead * 8 // S.tokens
 
     x_rows, is_live = _load_rows(work, tile, S, _along(2, X))
     out_rows, is_out = _load_rows(work, tile, S, gl.SliceLayout(1, gl.SliceLayout(0, SUMS)))
     num_ranks = module.rank - first_rank
     first_a = module.first_a + first_rank
-    a_rows = _find_vectors(module, first_a, num_ranks, S.inputs, S, RANKS, _along(1, A))
-    is_rank = (gl.arange(0, RANKS, _along(1, A)) < num_ranks)[None, :, None]
+    a_rows = _find_vectors(module, first_a, num_ranks, S.inputs, S, _RANK_GROUP, _along(1, A))
+    is_rank = (gl.arange(0, _RANK_GROUP, _along(1, A)) < num_ranks)[None, :, None]
     is_live = is_live[None, None, :]
     a_inputs = (split * _WARPS + gl.arange(0, _WARPS, _along(0, A)))[:, None, None] * S.warp_inputs
     x_inputs = (split * _WARPS + gl.arange(0, _WARPS, _along(0, X)))[:, None, None] * S.warp_inputs
@@ -277,21 +270,21 @@ def _shrink_ranks(
     x_ptrs = x_ptr + x_rows.to(gl.int64)[None, None, :] * S.inputs + x_inputs
 
     a, x = (), ()
-    for i in gl.static_range(min(A_AHEAD, ROUNDS)):
+    for i in gl.static_range(min(S.rounds_ahead, ROUNDS)):
         a += (_load_round(a_ptrs, is_rank, a_inputs, i, S, "evict_first"),)
     if not IS_X_READY:
         gdc_wait()
     for i in gl.static_range(min(X_AHEAD, ROUNDS)):
         x += (_load_round(x_ptrs, is_live, x_inputs, i, S, ""),)
-    acc = gl.zeros([_WARPS, RANKS, S.tokens], gl.float32, PRODUCT)
+    acc = gl.zeros([_WARPS, _RANK_GROUP, S.tokens], gl.float32, PRODUCT)
     for i in gl.static_range(ROUNDS):
         acc = mma_v2(a[i], x[i], acc)
-        if i + A_AHEAD < ROUNDS:
-            a += (_load_round(a_ptrs, is_rank, a_inputs, i + A_AHEAD, S, "evict_first"),)
+        if i + S.rounds_ahead < ROUNDS:
+            a += (_load_round(a_ptrs, is_rank, a_inputs, i + S.rounds_ahead, S, "evict_first"),)
         if i + X_AHEAD < ROUNDS:
             x += (_load_round(x_ptrs, is_live, x_inputs, i + X_AHEAD, S, ""),)
     total = gl.sum(gl.convert_layout(acc.permute(0, 2, 1), SUMS), 0)
-    ranks = first_rank + gl.arange(0, RANKS, gl.SliceLayout(0, gl.SliceLayout(0, SUMS)))
+    ranks = first_rank + gl.arange(0, _RANK_GROUP, gl.SliceLayout(0, gl.SliceLayout(0, SUMS)))
     out_ptrs = _shrunk_ptrs(work, module, out_rows, S) + split * work.rank_stride
     gl.store(out_ptrs[:, None] + ranks[None, :], total, is_out[:, None])
 
@@ -308,10 +301,7 @@ def _shrink(
     IS_X_READY: gl.constexpr,
 ) -> None:
     for first in tl.range(first_rank, module.rank, _USUAL_RANKS, disable_licm=True):
-        if S.ranks > _RANK_GROUP and module.rank - first <= _RANK_GROUP:
-            _shrink_ranks(work, x_ptr, tile, module, first, split, S, _RANK_GROUP, IS_X_READY)
-        else:
-            _shrink_ranks(work, x_ptr, tile, module, first, split, S, S.ranks, IS_X_READY)
+        _shrink_group(work, x_ptr, tile, module, first, split, S, IS_X_READY)
 
 
 @gluon.jit
@@ -373,7 +363,7 @@ def _times(shrunk: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _count_shrinks(module: _Module, S: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(gl.minimum(module.rank, _USUAL_RANKS), S.ranks) * S.splits
+    return gl.cdiv(gl.minimum(module.rank, _USUAL_RANKS), _RANK_GROUP) * S.splits
 
 
 @gluon.jit
@@ -472,7 +462,7 @@ def _expand(
     out_ptr: gl.tensor,
     tile: _Tile,
     outputs: _Outputs,
-    counters_ptr: gl.tensor,  # only in the fused kernel
+    counters_ptr: gl.tensor,  # only in the fused kernel, which has no activation
     S: gl.constexpr,
     KIND: gl.constexpr,
 ) -> None:
@@ -491,9 +481,9 @@ def _expand(
         block = _Block(tile, outputs, columns, y_ptrs, is_live[:, None] & (columns < outputs.width))
         sums = _multiply(work, block, modules, rank, counters_ptr, S)
         if counters_ptr is not None:
-            # Thread i counts this program for module i, and nothing waits for the answer.
+            # One thread counts this program, so that the others need not wait for the answer.
             threads = gl.arange(0, 32 * _WARPS, gl.BlockedLayout([1], [32], [_WARPS], [0]))
-            own_ptrs, is_counting = counters_ptr + outputs.part + threads, threads < len(modules)
+            own_ptrs, is_counting = counters_ptr + outputs.part + threads, threads < 1
             counts = gl.atomic_add(own_ptrs, gl.full_like(threads, 1), is_counting, sem="relaxed")
             gdc_wait()
         results = ()
@@ -509,9 +499,8 @@ def _expand(
             gl.store(y_ptrs, results[0], block.mask)
         if counters_ptr is not None:
             # The last program to be counted clears the counter for the next launch.
-            for i in gl.static_range(len(modules)):
-                last = _count_shrinks(modules[i], S) + gl.cdiv(outputs.width, _OUTPUTS) - 1
-                gl.store(own_ptrs, 0, (threads == i) & (counts == last))
+            last = _count_shrinks(module, S) + gl.cdiv(outputs.width, _OUTPUTS) - 1
+            gl.store(own_ptrs, 0, (threads == 0) & (counts == last))
 
 
 @gluon.jit
@@ -539,13 +528,11 @@ def _shrink_kernel(
     part, split = gl.program_id(0) // S.splits, gl.program_id(0) % S.splits
     # The first tile is loaded beside the count, and not after it. Invariants stay in the loop,
     # since few programs go round twice and all would pay with registers.
-    tile, num_tiles = (
-        _load_tile(work, gl.program_id(1), True),
-        load_index(work.num_tiles_ptr, True, 0),
-    )
+    tile = _load_tile(work, gl.program_id(1), True)
+    num_tiles = load_index(work.num_tiles_ptr, True, 0)
     for number in tl.range(gl.program_id(1), num_tiles, gl.num_programs(1), disable_licm=True):
         module = _load_module(work, tile, part, S)
-        _shrink(work, x_ptr, tile, module, gl.program_id(2) * S.ranks, split, S, IS_X_READY)
+        _shrink(work, x_ptr, tile, module, gl.program_id(2) * _RANK_GROUP, split, S, IS_X_READY)
         later = number + gl.num_programs(1)
         tile = _load_tile(work, later, later < num_tiles)
     _await_in_first_program()
@@ -569,10 +556,8 @@ def _expand_kernel(
     S: gl.constexpr = _sizes(SIZES)
     work = _Work(shrunk_ptr, *tables, first_module, num_parts, rank_stride, table_stride)
     gdc_launch_dependents()
-    tile, num_tiles = (
-        _load_tile(work, gl.program_id(1), True),
-        load_index(work.num_tiles_ptr, True, 0),
-    )
+    tile = _load_tile(work, gl.program_id(1), True)
+    num_tiles = load_index(work.num_tiles_ptr, True, 0)
     outputs = _Outputs(*find_outputs(widths, gl.program_id(0), _OUTPUTS))
     for number in tl.range(gl.program_id(1), num_tiles, gl.num_programs(1), disable_licm=True):
         _expand(work, y_ptr, bias_ptr, out_ptr, tile, outputs, None, S, KIND)
@@ -586,7 +571,6 @@ def _fused_kernel(
     x_ptr: gl.tensor,
     y_ptr: gl.tensor,
     bias_ptr: gl.tensor,
-    out_ptr: gl.tensor,  # of the activation, if there is one
     widths: gl.tuple,
     counters_ptr: gl.tensor,  # [tiles, parts], which are 0 between launches
     shrunk_ptr: gl.tensor,
@@ -596,22 +580,22 @@ def _fused_kernel(
     rank_stride: int,
     table_stride: int,
     SIZES: gl.constexpr,
-    KIND: gl.constexpr,
 ) -> None:
-    """The shrink's programs come first. Programs start in order, so none waits for a later one."""
+    """Shrinks and expands in one launch. Expand programs wait on a count of finished shrinks.
+
+    The shrink's programs come first. Programs start in order, so none waits for a later one.
+    """
     S: gl.constexpr = _sizes(SIZES)
     work = _Work(shrunk_ptr, *tables, first_module, num_parts, rank_stride, table_stride)
     gdc_launch_dependents()
-    tile, num_tiles = (
-        _load_tile(work, gl.program_id(0), True),
-        load_index(work.num_tiles_ptr, True, 0),
-    )
+    tile = _load_tile(work, gl.program_id(0), True)
+    num_tiles = load_index(work.num_tiles_ptr, True, 0)
     counters_ptr += gl.program_id(0) * num_parts
     program, num_sums = gl.program_id(1), num_parts * S.splits
-    num_shrinks = num_sums * (_USUAL_RANKS // S.ranks)
+    num_shrinks = num_sums * (_USUAL_RANKS // _RANK_GROUP)
     if gl.program_id(0) < num_tiles:
         if program < num_shrinks:
-            part, first_rank = program % num_sums // S.splits, program // num_sums * S.ranks
+            part, first_rank = program % num_sums // S.splits, program // num_sums * _RANK_GROUP
             module = _load_module(work, tile, part, S)
             if first_rank < module.rank:
                 _shrink(work, x_ptr, tile, module, first_rank, program % S.splits, S, True)
@@ -619,7 +603,7 @@ def _fused_kernel(
                 gl.atomic_add(counters_ptr + part, 1, sem="release")
         else:
             outputs = _Outputs(*find_outputs(widths, program - num_shrinks, _OUTPUTS))
-            _expand(work, y_ptr, bias_ptr, out_ptr, tile, outputs, counters_ptr, S, KIND)
+            _expand(work, y_ptr, bias_ptr, None, tile, outputs, counters_ptr, S, "")
     _await_in_first_program()
 
 
@@ -631,8 +615,8 @@ def serves(batch: LoraBatch, layer: LoraLayer, x: Tensor) -> bool:
 
 @cache
 def _counters(device: torch.device, num_parts: int) -> Tensor:
-    """Warm-up makes these, so no graph owns them."""
-    return torch.zeros(_MAX_FUSED_TOKENS, num_parts, dtype=torch.int32, device=device)
+    """Returns the fused kernel's counters. Warm-up makes them, so that no graph owns them."""
+    return torch.zeros(MAX_MATVEC_TOKENS, num_parts, dtype=torch.int32, device=device)
 
 
 def add_lora(
@@ -647,7 +631,7 @@ def add_lora(
     """With a `kind` of gated activation, this writes that to `out` and leaves y as it is."""
     pool, num_rows, num_parts = batch.pool, len(y), len(layer.widths)
     tuning = next(it for it in _TUNINGS if num_rows <= it.max_tokens)
-    rank_stride = -(-layer.max_rank // tuning.ranks) * tuning.ranks
+    rank_stride = -(-layer.max_rank // _RANK_GROUP.value) * _RANK_GROUP.value
     shrunk = y.new_empty(num_rows, num_parts, tuning.num_splits, rank_stride, dtype=torch.float32)
     tables = (
         pool.pages,
@@ -660,35 +644,30 @@ def add_lora(
     work = (shrunk, tables, layer.first_module, num_parts, rank_stride, pool.page_tables.stride(0))
     tile_tokens = lora_tile_shape(num_rows).tokens
     sizes = (pool.directory.shape[1], pool.pages.stride(0), tile_tokens, tuning.num_splits)
-    shrink_sizes = (
-        *sizes,
-        layer.num_inputs,
-        tuning.ranks,
-        tuning.warp_inputs,
-        tuning.rounds_ahead,
-    )
-    outputs = (y, layer.bias, out, padded_widths(layer))
+    shrink_sizes = (*sizes, layer.num_inputs, tuning.warp_inputs, tuning.rounds_ahead)
+    widths = padded_widths(layer)
     options = {"num_warps": _WARPS.value, **early_launch(y.device)}
 
     num_tiles = min(count_tile_programs(batch, num_rows), len(batch.tiles))
-    num_sums, rank_programs = num_parts * tuning.num_splits, _USUAL_RANKS.value // tuning.ranks
+    num_sums, rank_programs = num_parts * tuning.num_splits, _USUAL_RANKS.value // _RANK_GROUP.value
     num_expands = sum(-(-width // _OUTPUTS.value) for width in layer.widths[: 1 if kind else None])
-    registers = tuning.gated_registers if kind else tuning.expand_registers
-    if is_x_ready and tuning.fuse and num_rows <= _MAX_FUSED_TOKENS:
+    registers = _GATED_REGISTERS if kind else _EXPAND_REGISTERS
+    if is_x_ready and not kind and num_rows <= MAX_MATVEC_TOKENS:
         _fused_kernel[num_tiles, num_sums * rank_programs + num_expands](
             x,
-            *outputs,
+            y,
+            layer.bias,
+            widths,
             _counters(y.device, num_parts),
             *work,
             shrink_sizes,
-            kind,
             maxnreg=registers,
             **options,
         )
         return
     _shrink_kernel[num_sums, num_tiles, rank_programs](
-        x, *work, shrink_sizes, is_x_ready, maxnreg=tuning.shrink_registers, **options
+        x, *work, shrink_sizes, is_x_ready, maxnreg=tuning.registers, **options
     )
     _expand_kernel[num_expands, num_tiles](
-        *outputs, *work, (*sizes, 0, 0, 0, 0), kind, maxnreg=registers, **options
+        y, layer.bias, out, widths, *work, (*sizes, 0, 0, 0), kind, maxnreg=registers, **options
     )

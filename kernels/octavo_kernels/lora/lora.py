@@ -12,7 +12,17 @@ from octavo_kernels.elementwise.activation import activate
 from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU, Activation
 from octavo_kernels.lora import hopper, portable
 from octavo_kernels.lora.tiles import RoutedLoraBatch
+from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS
 from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer
+
+
+def _is_worth_fusing(
+    batch: LoraBatch, layer: LoraLayer, activation: Activation, num_rows: int
+) -> bool:
+    """A step of a token or two is faster with the gates and the ups in programs of their own."""
+    has_gate_and_up = activation in (SWIGLU, GEGLU) and layer.widths == layer.widths[:1] * 2
+    is_routed = isinstance(batch, RoutedLoraBatch)
+    return has_gate_and_up and not is_routed and num_rows > MAX_MATVEC_TOKENS
 
 
 def _add_lora(
@@ -24,8 +34,7 @@ def _add_lora(
     activation: Activation | None = None,
 ) -> Tensor:
     kind, out = "", None
-    has_gate_and_up = layer.widths == (y.shape[1] // 2,) * 2
-    if activation in (SWIGLU, GEGLU) and has_gate_and_up and not isinstance(batch, RoutedLoraBatch):
+    if activation and _is_worth_fusing(batch, layer, activation, len(y)):
         # The expand applies the activation, so that y is not written and read once more.
         kind, out = activation.kind, y.new_empty(len(y), layer.widths[0])
     if hopper.serves(batch, layer, x):

@@ -343,10 +343,11 @@ def add_lora(
         is_routed,
         tile_width(shape.tokens),
         shape.rank_sizes[-1],
-        (shape.gated_outputs if kind else shape.outputs) * 2 // y.element_size(),
+        # Gates and ups share the room of one tile.
+        shape.outputs * (1 if kind else 2) // y.element_size(),
         shape.num_splits,
         shape.rank_sizes,
-        shape.gated_stages if kind else shape.expand_stages,
+        shape.expand_stages,
         kind,
         num_warps=4,
         maxnreg=shape.expand_registers,

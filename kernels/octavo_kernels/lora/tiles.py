@@ -26,28 +26,25 @@ class RoutedLoraBatch(LoraBatch):
 class LoraTileShape:
     max_tokens: int  # of the matrices that it is for
     tokens: int
-    # The rest are for the portable kernels.
-    # These five are the shrink's. A small step has too few tiles to fill the GPU, so the shrink is
-    # also split along its inputs.
+    # These five are the portable shrink's. A small step has too few tiles to fill the GPU, so the
+    # shrink is also split along its inputs.
     ranks: int
     inputs: int
     num_splits: int
     shrink_warps: int
     shrink_stages: int
-    # These are the expand's. It pads a module's rank to the least of the sizes that holds it.
+    # These are the portable expand's. It pads a module's rank to the least size that holds it.
     outputs: int
     rank_sizes: tuple[int, ...]
     expand_stages: int
     expand_registers: int | None = None  # A limit lets more programs share an SM.
-    gated_outputs: int = 64
-    gated_stages: int = 3
 
 
 # These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.
 LORA_TILE_SHAPES = (
     LoraTileShape(64, 8, 16, 256, 8, 4, 3, 128, (16, 32, 64), 3),
     LoraTileShape(2048, 16, 16, 128, 4, 1, 4, 128, (16, 32, 64), 3, expand_registers=128),
-    LoraTileShape(1 << 31, 64, 32, 128, 1, 4, 3, 64, (32, 64), 4, gated_outputs=32, gated_stages=4),
+    LoraTileShape(1 << 31, 64, 32, 128, 1, 4, 3, 64, (32, 64), 4),
 )
 
 

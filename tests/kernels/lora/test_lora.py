@@ -95,7 +95,7 @@ def test_larger_steps(kernels, device, num_tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("num_tokens", "is_x_ready"),
-    [(1, True), (2, False), (23, True), (60, False), (300, False), (1500, False)],
+    [(1, True), (2, False), (23, True), (60, False), (300, False)],
 )
 def test_sizes_that_are_multiples_of_16(kernels, device, num_tokens, is_x_ready):
     pages = torch.full((400, 4096), torch.nan, dtype=torch.bfloat16, device=device)
