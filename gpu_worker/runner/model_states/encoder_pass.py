@@ -122,7 +122,8 @@ class EncoderPass:
         self._buffer.write(
             shape.tokens, shape.rows, rows, {**sections, **self._columns(inputs, lengths)}
         )
-        if self._lora and has_adapters:
+        # Graphs of every size replay once after warm-up, so that must leave no tiles behind.
+        if self._lora and has_adapters and not is_warm_up:
             self._lora.write(shape, rows)
         if parts := [it.features for it in inputs if it.features is not None]:
             features = staged(np.concatenate(parts), self._hidden.device)
