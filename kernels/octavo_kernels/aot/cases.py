@@ -313,6 +313,9 @@ def _dense_matmul(dtype: torch.dtype) -> None:
         for num_tokens in _TOKEN_COUNTS:
             x = _empty(dtype, num_tokens, _HIDDEN)
             gemm.linear(x, _empty(dtype, num_outputs, _HIDDEN), bias, None)
+    for num_tokens in _TOKEN_COUNTS:
+        x, gate_up = _empty(dtype, num_tokens, _HIDDEN), _empty(dtype, 28672, _HIDDEN)
+        gemm.gated_linear(x, gate_up, None, SWIGLU)
 
 
 def _quantized_weight(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from octavo_kernels.elementwise.activation import activate
 from octavo_kernels.elementwise.activation_kinds import Activation
+from octavo_kernels.gemm.hopper_matmul import hopper_matmul, suits_hopper_matmul
 from octavo_kernels.gemm.matvec import matvec
 from octavo_kernels.gemm.reference import dense as reference
 from octavo_kernels.gemm.thin_matmul import fills_device, thin_matmul
@@ -37,6 +38,9 @@ def linear_before_lora(
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    if suits_hopper_matmul(len(x), weight):
+        out = x.new_empty(len(x), len(weight) // 2)
+        return hopper_matmul(x.contiguous(), weight, None, bias, activation, out)
     return activate(linear(x, weight, bias, None), activation)
 
 

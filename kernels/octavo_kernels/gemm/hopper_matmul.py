@@ -1,6 +1,6 @@
-"""The dense matmul on Hopper: a persistent, warp-specialised Gluon kernel for 16 bits and FP8.
+"""The matmul and gated activation of a dense MLP on Hopper, for 16-bit and FP8 weights.
 
-A program's warps have these roles:
+It is a persistent, warp-specialised Gluon kernel. A program's warps have these roles:
 
 - The weight loader copies weights into a ring in shared memory. It does not wait for the previous
   kernel, so the ring is already full when the tokens are ready.
@@ -33,7 +33,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from octavo_kernels.elementwise.activation import apply_activation, is_gated
+from octavo_kernels.elementwise.activation import apply_activation
 from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.gemm.hopper_sums import PANEL_BYTES, SLAB_ROWS, sums_layout
 from octavo_kernels.runtime.hardware import count_sms, is_hopper
@@ -56,30 +56,44 @@ _BAND_TOKENS = 2048
 _MAX_TEAM_SIZE = 8
 # The last round's jobs are shared only if they would keep at most this share of the teams busy.
 _MAX_SHARED_ROUND = 0.6
-_MIN_SHARED_STEPS = 4
+# A team's share has at least this many steps, and about this many teams at most share a job.
+_MIN_SHARED_STEPS, _MAX_SHARERS = 4, 4
 # With fewer tiles than this for each SM, a library's narrower tiles are faster.
 _MIN_TILES_PER_SM = 0.6
 _LOADER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(32), gl.constexpr(232)
 # A thread has this many registers at the launch, by the number of consumers.
 _LAUNCH_REGISTERS = {1: 128, 2: 168}
-_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 
 
 class _Plan(NamedTuple):
     consumers: int
-    rows: int  # of the weight in a tile. With a gated activation, half are gates and half ups.
+    rows: int  # of the weight in a tile: the gates, and then as many ups
     stages: int
     panels: int
     buffers: int  # that each consumer has for chunks on their way out
 
 
-# These go by the least number of tokens that they serve, each the first of a class.
+_NARROW = _Plan(1, 128, stages=4, panels=2, buffers=1)
+_MEDIUM = _Plan(2, 128, stages=6, panels=1, buffers=1)
+_WIDE = _Plan(2, 256, stages=4, panels=1, buffers=2)
+# These are the token counts at which the kernel beat a plain matmul and a separate activation. Each
+# range ends at the size of a warm-up step, so nothing is compiled later.
+_16_BIT_PLANS = {
+    range(33, 65): _NARROW,
+    range(65, 129): _MEDIUM,
+    range(225, 257): _MEDIUM,
+    range(641, 1 << 31): _WIDE,
+}
+_FP8_PLANS = {
+    range(17, 65): _NARROW,
+    range(65, 129): _MEDIUM,
+    range(129, 257): _MEDIUM,
+    range(257, 513): _WIDE,
+}
 _PLANS = {
-    1: _Plan(1, 128, stages=4, panels=2, buffers=1),
-    65: _Plan(2, 128, stages=6, panels=1, buffers=1),
-    129: _Plan(2, 128, stages=6, panels=1, buffers=1),
-    257: _Plan(2, 256, stages=4, panels=1, buffers=2),
-    513: _Plan(2, 256, stages=4, panels=1, buffers=2),
+    torch.bfloat16: _16_BIT_PLANS,
+    torch.float16: _16_BIT_PLANS,
+    torch.float8_e4m3fn: _FP8_PLANS,
 }
 
 
@@ -93,7 +107,7 @@ class _Constants:
     panels: gl.constexpr
     buffers: gl.constexpr
     columns: gl.constexpr  # of the result in a tile
-    kind: gl.constexpr  # of the activation, or ""
+    kind: gl.constexpr  # of the activation
     has_bias: gl.constexpr
 
 
@@ -147,6 +161,7 @@ def _share_start(schedule: _Schedule, team: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _team_with(schedule: _Schedule, shared_step: gl.tensor) -> gl.tensor:
+    """Returns the team whose share holds this step."""
     return ((shared_step + 1) * schedule.sharing_teams - 1) // schedule.shared_steps
 
 
@@ -198,7 +213,7 @@ def _load(
     IS_WEIGHT: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """Copies each panel in parts: the weights' two halves, or each consumer's tokens."""
+    """Copies each panel in parts: the gates and the ups, or each consumer's tokens."""
     PARTS: gl.constexpr = 2 if IS_WEIGHT else S.consumers
     ROWS: gl.constexpr = source.block_shape[0]
     whole, count = _count_pieces(schedule)
@@ -214,10 +229,9 @@ def _load(
             for part in gl.static_range(PARTS):
                 for panel in gl.static_range(S.panels):
                     if IS_WEIGHT:
-                        row = piece.column + part * (schedule.width if is_gated(S.kind) else ROWS)
-                        target = buffers.ring.stages.index(stage).slice(
-                            (2 * panel + part) * ROWS, ROWS
-                        )
+                        row = piece.column + part * schedule.width
+                        weights = buffers.ring.stages.index(stage)
+                        target = weights.slice((2 * panel + part) * ROWS, ROWS)
                     else:
                         row = _slab_start(schedule, piece, part)
                         target = buffers.tokens.index((stage * S.panels + panel) * PARTS + part)
@@ -275,8 +289,9 @@ def _hand_over(
     schedule: _Schedule,
     S: gl.constexpr,
 ) -> None:
-    """Leaves the sums for the team that has the tile's first step. They begin a team's share."""
+    """Leaves the sums for the team that has the tile's first step."""
     team = gl.program_id(0) // schedule.team_size
+    # A piece that starts inside a tile is always the first of its team's share.
     distance = team - _team_with(schedule, _share_start(schedule, team) - piece.first_step)
     gl.store(_partial_ptrs(sums, result, slot), sums)
     sync_warps()
@@ -329,6 +344,7 @@ def _load_by_row(values_ptr: gl.tensor, piece: _Piece, width: gl.tensor, S: gl.c
 
 @gluon.jit
 def _across(by_column: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Returns a chunk's scales or biases in a form that broadcasts over its tokens."""
     return gl.convert_layout(by_column.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
 
 
@@ -388,7 +404,7 @@ def _compute_piece(
                 if S.has_bias:
                     y += _across(biases[index], LAYOUT)
                 operands += (y,)
-            y = apply_activation(operands[0], operands[len(operands) - 1], S.kind, 1.0, 0.0)
+            y = apply_activation(operands[0], operands[1], S.kind, 1.0, 0.0)
             buffer = buffers.staging.index(CONSUMER * S.buffers + n % S.buffers)
             _store_chunk(y, (token, piece.column + n * _CHUNK), buffer, result, S)
 
@@ -479,8 +495,11 @@ def _matmul_kernel(
 
 @cache
 def _arrivals(device: torch.device) -> Tensor:
-    """Returns the counts that are 0 between kernels. Two streams must not use them at once."""
-    return torch.zeros(count_sms(device) * max(_LAUNCH_REGISTERS), dtype=torch.int32, device=device)
+    """Returns a counter for each consumer, which is 0 between kernels.
+
+    Every launch on the device uses the same counters, so two launches must not run at once.
+    """
+    return torch.zeros(count_sms(device) * _WIDE.consumers, dtype=torch.int32, device=device)
 
 
 def _descriptor(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -488,9 +507,8 @@ def _descriptor(tensor: Tensor, rows: int, columns: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor, [rows, columns], layout)
 
 
-def _choose_plan(num_tokens: int) -> tuple[int, _Plan]:
-    """Returns the least number of tokens in this number's class, and the class's plan."""
-    return max(it for it in _PLANS.items() if it[0] <= num_tokens)
+def _find_plan(num_tokens: int, weight: Tensor) -> tuple[range, _Plan] | None:
+    return next((it for it in _PLANS.get(weight.dtype, {}).items() if num_tokens in it[0]), None)
 
 
 def divide_work(
@@ -503,7 +521,7 @@ def divide_work(
     token_jobs, teams = token_tiles // size, num_sms // size
     jobs, band_jobs = token_jobs * weight_tiles, max(round(_BAND_TOKENS / tile_tokens / size), 1)
     shared_jobs = jobs % teams
-    sharing_teams = min(teams, shared_jobs * steps // _MIN_SHARED_STEPS)
+    sharing_teams = min(teams, shared_jobs * min(steps // _MIN_SHARED_STEPS, _MAX_SHARERS))
     # A slab that moves back into another job would get other roundings than that job does.
     may_differ = size == 1 < token_tiles and num_tokens % SLAB_ROWS.value
     if may_differ or shared_jobs > _MAX_SHARED_ROUND * teams or sharing_teams <= shared_jobs:
@@ -513,16 +531,16 @@ def divide_work(
 
 
 def suits_hopper_matmul(num_tokens: int, weight: Tensor) -> bool:
-    """Returns whether the card and the weight are this kernel's, and its tiles fill the card.
-
-    The answer is the same throughout a class of token counts.
-    """
-    if not (num_tokens and is_hopper(weight.device) and weight.dtype in _DTYPES):
+    """Returns whether the kernel can take this weight, and is the fastest way to apply it."""
+    found = _find_plan(num_tokens, weight)
+    if not (found and is_hopper(weight.device) and len(weight) % 16 == weight.shape[1] % 16 == 0):
         return False
-    least_tokens, plan = _choose_plan(num_tokens)
-    num_tiles = -(-least_tokens // (plan.consumers * SLAB_ROWS.value)) * len(weight) / plan.rows
-    is_aligned = len(weight) % 16 == weight.shape[1] % 16 == 0
-    return is_aligned and num_tiles >= _MIN_TILES_PER_SM * count_sms(weight.device)
+    counts, plan = found
+    token_tiles = -(-counts.start // (plan.consumers * SLAB_ROWS.value))
+    rounds = token_tiles * len(weight) / plan.rows / count_sms(weight.device)
+    # With one tile of tokens, sharing the second round costs more than the activation's kernel.
+    is_uneven = token_tiles == 1 and 1 < rounds <= 1 + _MAX_SHARED_ROUND
+    return rounds >= _MIN_TILES_PER_SM and not is_uneven
 
 
 def hopper_matmul(
@@ -530,24 +548,25 @@ def hopper_matmul(
     weight: Tensor,
     scales: tuple[Tensor, Tensor] | None,
     bias: Tensor | None,
-    activation: Activation | None,
+    activation: Activation,
     out: Tensor,
 ) -> Tensor:
-    """Fills and returns `out`, whose rows say how many of x's are tokens.
+    """Fills and returns `out`. x may have spare rows after those of `out`.
 
     `scales` are the tokens' and the weight rows', for FP8. The activation is SwiGLU or GeGLU.
     """
     (num_tokens, width), inputs, slab = out.shape, PANEL_BYTES // x.itemsize, SLAB_ROWS.value
-    plan = _choose_plan(num_tokens)[1]
-    columns, steps = plan.rows // (len(weight) // width), -(-x.shape[1] // (plan.panels * inputs))
+    found = _find_plan(num_tokens, weight)
+    assert found
+    plan = found[1]
+    columns, steps = plan.rows // 2, -(-x.shape[1] // (plan.panels * inputs))
     programs, schedule = divide_work(
         num_tokens, plan.consumers * slab, -(-width // columns), steps, count_sms(x.device)
     )
-    kind = activation.kind if activation else ""
-    constants = _Constants(*plan, columns, kind, bias is not None)
+    constants = _Constants(*plan, columns, activation.kind, bias is not None)
     _matmul_kernel[(programs,)](
         _descriptor(x, slab, inputs),
-        _descriptor(weight, plan.rows // 2, inputs),
+        _descriptor(weight, columns, inputs),
         _descriptor(out, slab, _CHUNK.value),
         # A tuple inside a kernel cannot hold None, so `out` stands in for unused tensors.
         *(scales or (out, out)),

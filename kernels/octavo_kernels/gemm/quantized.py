@@ -28,7 +28,6 @@ from octavo_kernels.gemm.round_to_fp8 import round_to_fp8
 from octavo_kernels.gemm.scaled_matmul import scaled_matmul
 from octavo_kernels.gemm.tiles import MAX_SPLITS, Tile
 from octavo_kernels.runtime.hardware import (
-    MIXED_STEP_TOKENS,
     QUANTIZED_TOKEN_COUNTS,
     THIN_TOKEN_COUNTS,
     count_sms,
@@ -63,8 +62,6 @@ _SHARING_TILES = {
     128: Tile(128, 128, 128, 4, 3),
 }
 _LARGE_TILE = Tile(256, 128, 128, 8, 4)
-# With rows this long, a weight has few tiles for cuBLAS, which does not share them among the SMs.
-_LONG_ROW_INPUTS = 8192
 # These are for block-scaled FP8, in the form of `_DEQUANTIZING_TILES`.
 _BLOCK_SCALED_TILES = {
     16: (Tile(16, 64, 256, 4, 4), 2),
@@ -167,9 +164,6 @@ def _eight_bit_matmul(
 ) -> Tensor:
     codes, scales = x.codes, x.scales
     out = codes.new_empty(len(x), len(weight.values), dtype=x.dtype) if out is None else out
-    is_mixed = QUANTIZED_TOKEN_COUNTS[-1] < len(x) <= MIXED_STEP_TOKENS
-    if is_mixed and weight.num_inputs >= _LONG_ROW_INPUTS and _suits_hopper(x, weight):
-        return hopper_matmul(codes, weight.values, (scales, weight.scales), bias, None, out)
     tile = _scaled_tile(weight, _token_class(len(x)))
     suits_torch = (
         codes.dtype == torch.float8_e4m3fn and x.dtype == torch.bfloat16 and out.shape[1] % 16 == 0

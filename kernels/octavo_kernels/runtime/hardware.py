@@ -12,18 +12,9 @@ MAX_MATVEC_TOKENS = 2
 THIN_TOKEN_COUNTS = (16, 32)
 # The matmuls with quantised weights are compiled for these counts in the same way.
 QUANTIZED_TOKEN_COUNTS = (16, 64, 128, 256, 512)
-# Steps that mix decodes with parts of prompts usually have at most this many tokens.
-MIXED_STEP_TOKENS = 2048
 # A step at each of these sizes, and the largest step, compile every variant of every matmul.
 MATVEC_TOKEN_COUNTS = tuple(
-    sorted(
-        {
-            *range(1, MAX_MATVEC_TOKENS + 1),
-            *THIN_TOKEN_COUNTS,
-            *QUANTIZED_TOKEN_COUNTS,
-            MIXED_STEP_TOKENS,
-        }
-    )
+    sorted({*range(1, MAX_MATVEC_TOKENS + 1), *THIN_TOKEN_COUNTS, *QUANTIZED_TOKEN_COUNTS})
 )
 
 

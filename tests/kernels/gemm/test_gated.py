@@ -7,7 +7,7 @@ from gpu_worker.loading.matrix import DenseMatrix
 from gpu_worker.quantization.matrices import make_matrix
 from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU
 from octavo_kernels.runtime.hardware import MATVEC_TOKEN_COUNTS
-from tests.kernels.gemm.test_quantized import assert_near, exact_matmul, random_codes
+from tests.kernels.gemm.test_quantized import exact_matmul, random_codes
 from tests.kernels.moe.test_experts import activated, worst_error
 
 
@@ -58,7 +58,7 @@ def test_the_teams_take_every_step_of_every_tile_once(tokens, weight_tiles, step
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("form", "activation", "has_bias", "outputs"),
-    [("plain", SWIGLU, False, 20480), ("fp8", SWIGLU, False, 20480), ("plain", GEGLU, True, 17952)],
+    [("plain", SWIGLU, False, 35840), ("fp8", SWIGLU, False, 35840), ("plain", GEGLU, True, 16416)],
 )
 def test_large_gated_matmuls_replay_and_compile_nothing_late(
     device, half, monkeypatch, form, activation, has_bias, outputs
@@ -72,7 +72,7 @@ def test_large_gated_matmuls_replay_and_compile_nothing_late(
         matrix.gated_matmul(x[:tokens], bias, activation, None)
     compiles = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **it: compiles.append(it))
-    for tokens in (3, 33, 48, 65, 128, 144, 208, 257, 320, 641, 896, 1601, 2049, 2500):
+    for tokens in (3, 33, 48, 65, 128, 144, 208, 240, 257, 320, 641, 896, 1601, 2049, 2500):
         first = check_gated(matrix, exact, x[:tokens], bias, activation)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -80,11 +80,3 @@ def test_large_gated_matmuls_replay_and_compile_nothing_late(
         graph.replay()
         assert all(torch.equal(repeat, first) for repeat in repeats)
     assert not compiles
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [513, 640, 1000, 1152, 2048])
-def test_long_fp8_rows_are_shared_among_programs(device, half, tokens):
-    codes = random_codes(device, "fp8", 4096, 8192, quantizes_inputs=True)
-    x = torch.randn(tokens, 8192, device=device, dtype=half)
-    assert_near(make_matrix(codes, half).matmul(x, None, None), exact_matmul(codes, x, None), codes)
