@@ -53,6 +53,7 @@ _CONVOLVED = {"layer_types": ["conv", "full_attention"] * 2}
 _MROPE = {"rope_parameters": {"mrope_section": [4, 2, 2], "partial_rotary_factor": 1.0}}
 _WITH_MROPE = ("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "paddleocr_vl")
 _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+_UNCAPPED = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
 _MENDS = {
     **{it: {"text_config": _MROPE} for it in _WITH_MROPE},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 3.0}},
@@ -64,6 +65,10 @@ _MENDS = {
         "vq_config": {"base_channels": 32},
     },
     "lfm2_vl": {"text_config": _CONVOLVED},
+    "gemma3": {"text_config": _UNCAPPED, "mm_tokens_per_image": 4},
+    "gemma3_text": _UNCAPPED,
+    "gemma4": {"text_config": {"pad_token_id": 0}},
+    "gemma4_text": {"pad_token_id": 0},
     "bamba": _MAMBA,
     "granitemoehybrid": _MAMBA,
     "mamba2": {"num_heads": 8},
