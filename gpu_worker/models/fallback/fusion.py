@@ -197,7 +197,7 @@ class Fuser:
         down = replace(form, split="inputs")
         if len(sources) == 1 and isinstance(attention := sources[0].target, Attention):
             y = random_rows(attention.num_heads * attention.value_dim)
-            if agree(y, *self._try(sources, [y.clone()], [x])):
+            if agree(y, self._try(sources, [y.clone()], [x])[0]):
                 sources[0].target = replace(attention, feeds_split_matmul=True)
                 node.become(down, *sources)
         elif _joined(sources):
