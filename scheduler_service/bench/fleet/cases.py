@@ -35,13 +35,13 @@ def _spread(totals: Totals) -> Figures:
 
 async def shared_prefixes(routing: str, count: int = 1500) -> Figures:
     """Sends 40 prefixes of 64 blocks to 4 workers that hold 1,024 blocks each."""
-    async with start_fleet(4, 1024, routing) as fleet:
+    async with start_fleet(4, 1024, routing, engine_processes=1) as fleet:
         await fleet.run(requests(count // 3, 40, 1024, 16, 8), 16)
         return _spread(await fleet.run(requests(count, 40, 1024, 16, 8), 16))
 
 
 async def hot_prefix() -> Figures:
-    async with start_fleet(4, 1024) as fleet:
+    async with start_fleet(4, 1024, engine_processes=1) as fleet:
         await fleet.run(requests(1, 1, 4096, 16, 8), 1)
         return _spread(await fleet.run(requests(1000, 1, 4096, 16, 32), 64))
 
