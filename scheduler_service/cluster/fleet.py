@@ -136,11 +136,8 @@ class Fleet:
     async def read_elsewhere(
         self, request: GenerateRequest, adapter: Adapter | None, limits: RequestLimits
     ) -> Prompts | None:
-        return (
-            await self._processes.read_prompts(request, adapter, limits)
-            if self._processes
-            else None
-        )
+        processes = self._processes
+        return await processes.read_prompts(request, adapter, limits) if processes else None
 
     async def unpin(self, tenant: str, pin_id: int) -> bool:
         return any(

@@ -114,13 +114,11 @@ async def start_service(
     stack.push_async_callback(service.communicate)
     stack.callback(service.stdin.close)
     log = ""
-    while not (
-        address := process.ready_address(line := (await service.stdout.readline()).decode())
-    ):
-        if not line:
-            raise process.StartupError(f"{package} did not start:\n{log}")
+    while line := (await service.stdout.readline()).decode():
+        if address := process.ready_address(line):
+            return service.pid, address
         log += line
-    return service.pid, address
+    raise process.StartupError(f"{package} did not start:\n{log}")
 
 
 @asynccontextmanager
