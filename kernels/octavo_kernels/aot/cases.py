@@ -134,6 +134,8 @@ def all_cases() -> list[Case]:
         case("INT8 weights", _quantized_matmul, kind=_INT8),
         case("INT8 weights, float16", _quantized_matmul, kind=_INT8, token_counts=[16], **float16),
         case("INT4 weights", _quantized_matmul, kind=_INT4, group=128),
+        case("INT4 weights, gated", _gated_four_bit_matmul),
+        case("W4A8 matmul, float16", _w4a8_matmul, **float16),
         case("INT4 weights, groups of 32, float16", few_tokens, kind=_INT4, group=32, **float16),
         case("INT4 weights, float32", _quantized_matmul, kind=_INT4, group=128, **float32),
         case("MoE routers", _routers),
@@ -346,6 +348,18 @@ def _quantized_matmul(
         weight = weight._replace(quantizes_inputs=quantizes_inputs)
         for num_tokens in token_counts:
             gemm.quantized_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, None)
+
+
+def _gated_four_bit_matmul(dtype: torch.dtype) -> None:
+    weight = _quantized_weight(dtype, _INT4, (28672, _HIDDEN), 128)
+    for num_tokens in (16, 64, 128, _STEP_TOKENS):
+        gemm.quantized_gated_linear(_empty(dtype, num_tokens, _HIDDEN), weight, None, SWIGLU, None)
+
+
+def _w4a8_matmul(dtype: torch.dtype) -> None:
+    if _can_store(_FP8):
+        weight = _quantized_weight(dtype, _INT4, (4096, _HIDDEN), 128)._replace(is_w4a8=True)
+        gemm.quantized_linear(_empty(dtype, _STEP_TOKENS, _HIDDEN), weight, None, None)
 
 
 def _fused_quantizers(dtype: torch.dtype, weight: QuantizedWeight) -> None:
