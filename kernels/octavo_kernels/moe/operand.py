@@ -18,7 +18,6 @@ class Operand(NamedTuple):
     packing: int = 1
     group_inputs: int = 0
     dequantizes_by_block: bool = False
-    is_fp4: bool = False
     four_bit_format: str | None = None
 
     @staticmethod
