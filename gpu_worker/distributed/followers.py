@@ -64,6 +64,15 @@ class Followers:
     def transfer(self, transfer: pb.Transfer, own: Future[T]) -> Future[T]:
         return together(own, self._call(self._links, Kind.TRANSFER, transfer))
 
+    def connect_source(self, pools: pb.SharePoolsResponse, own: Future[T]) -> Future[T]:
+        return together(own, self._call(self._links, Kind.CONNECT_SOURCE, pools))
+
+    def read_source(self, request: pb.PullBlocksRequest, own: Future[T]) -> Future[T]:
+        return together(own, self._call(self._links, Kind.READ_SOURCE, request))
+
+    def disconnect_source(self, fencing_token: int) -> None:
+        self._tell(Kind.DISCONNECT_SOURCE, pb.SharePoolsRequest(fencing_token=fencing_token))
+
     def put_adapter(self, host_pages: bytes, data: Bytes, own: Future[T]) -> Future[T]:
         request = pb.PutAdapterRequest(host_pages=host_pages)
         return together(own, self._call(self._bulk_links, Kind.PUT_ADAPTER, request, data))

@@ -31,6 +31,9 @@ class Kind(IntEnum):
     ENSURE_ADAPTER = auto()  # EnsureAdapterRequest
     READ_BLOCKS = auto()  # ReadBlocksRequest
     WRITE_BLOCKS = auto()  # ReadBlocksRequest, and this rank's part of them as data
+    CONNECT_SOURCE = auto()  # SharePoolsResponse
+    READ_SOURCE = auto()  # PullBlocksRequest
+    DISCONNECT_SOURCE = auto()  # SharePoolsRequest
     # The other ranks send these.
     DONE = auto()  # nothing, and any result as data
     FAILED = auto()  # why that call failed

@@ -18,6 +18,11 @@ class Shard:
     peers: "dist.ProcessGroup | None" = None
 
     @property
+    def is_split(self) -> bool:
+        """Say whether layers take the path of tensor parallelism, as even a group of one does."""
+        return self.tp > 1 or self.peers is not None
+
+    @property
     def tp_rank(self) -> int:
         return self.rank % self.tp
 

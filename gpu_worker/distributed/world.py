@@ -151,7 +151,7 @@ class World:
             options = {"backend": "nccl"}
         # NCCL connects and allocates its buffers at first use, which must precede sizing the pools.
         probe = torch.zeros(1, device=self.device)
-        if tp > 1:
+        if tp == self.place.size or tp > 1:
             stages = [list(range(first, first + tp)) for first in range(0, tp * pp, tp)]
             peers = [dist.new_group(ranks, **options) for ranks in stages][rank // tp]
             self.shard = Shard(tp, pp, rank, peers)

@@ -1,16 +1,18 @@
 """Checks the ids that a scheduler sends. They become addresses, so none may be out of range."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_worker.kv.host_pool import HostPool
 from octavo_api.errors import OctavoError
 from octavo_api.wire.columns import unpack_ints
 
+_Pool = TypeVar("_Pool")
 
-def pool_of(pools: Sequence[HostPool], group: int) -> HostPool:
+
+def pool_of(pools: Sequence[_Pool], group: int) -> _Pool:
     if not 0 <= group < len(pools):
         raise OctavoError.invalid("group", f"must be from 0 to {len(pools) - 1}")
     return pools[group]

@@ -44,7 +44,7 @@ class Embedding(Adaptable):
         num_spare: int = 0,
     ) -> "Embedding":
         """`shape` is [vocabulary, hidden]."""
-        if shard.tp == 1:
+        if not shard.is_split:
             return Embedding(weights, name, Cut(*shape, ALL), shard, scale, num_spare)
         return _VocabParallelEmbedding(
             weights, name, Cut(*shape, shard.vocabulary(shape[0])), shard, scale, num_spare

@@ -142,7 +142,7 @@ class Experts:
             adapt = adapt and adapt.routed(routing)
         inner = self.gate_up.project(x, routing, adapt, activation=self.activation)
         mixed = self.down.project(inner, routing, adapt, shares=choice.shares)
-        return self.shard.all_reduce(mixed) if self.shard.tp > 1 else mixed
+        return self.shard.all_reduce(mixed) if self.shard.is_split else mixed
 
 
 class Moe:

@@ -90,7 +90,7 @@ class Linear(Adaptable):
     ) -> "Linear":
         """Fuses the modules under `prefix` that `parts` names, with their whole output widths."""
         shard = split.shard
-        make_cut = split.cut if shard.tp > 1 else Cut
+        make_cut = split.cut if shard.is_split else Cut
         cuts = {prefix + part: make_cut(num_inputs, width) for part, width in parts.items()}
         return Linear.load_cuts(
             weights,
@@ -144,7 +144,7 @@ class Linear(Adaptable):
         """
         rows = shard.vocabulary(shape[0]) if shard.tp > 1 else ALL
         cuts = {HEAD: Cut(shape[1], shape[0], rows=(rows,))}
-        kind = _VocabParallelHead if shard.tp > 1 else Linear
+        kind = _VocabParallelHead if shard.is_split else Linear
         if weights.has_quantized_head:
             if num_spare:
                 raise StartupError("--adapter-extra-vocab-size needs a head that is not quantised")

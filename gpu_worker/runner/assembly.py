@@ -53,7 +53,7 @@ def build_runner(
     collectives = Collectives()
     if shard.pp > 1:
         collectives = PipelineParallel(world, limits.max_batch_tokens, spec.hidden_size, dtype)
-    elif shard.tp > 1:
+    elif shard.is_split:
         collectives = TensorParallel(world)
     return Runner(
         own_spec, model, limits, groups, lora, states, collectives, speculation, processors

@@ -39,6 +39,9 @@ class Follower:
             Kind.ENSURE_ADAPTER: self._ensure_adapter,
             Kind.READ_BLOCKS: self._copy_blocks,
             Kind.WRITE_BLOCKS: self._copy_blocks,
+            Kind.CONNECT_SOURCE: self._connect_source,
+            Kind.READ_SOURCE: self._read_source,
+            Kind.DISCONNECT_SOURCE: self._disconnect_source,
         }
 
     async def run(self, frames: asyncio.Queue[Frame]) -> None:
@@ -92,6 +95,18 @@ class Follower:
         self._transfers[transfer.number] = job = self._replica.mover.start(transfer)
         self._device.report_failure_of(job)
         _answer(self._link, frame, job)
+
+    def _connect_source(self, frame: Frame) -> None:
+        pools = pb.SharePoolsResponse.FromString(frame.message)
+        _answer(self._link, frame, self._replica.direct_reader.connect(pools))
+
+    def _read_source(self, frame: Frame) -> None:
+        request = pb.PullBlocksRequest.FromString(frame.message)
+        _answer(self._link, frame, self._replica.direct_reader.read(request))
+
+    def _disconnect_source(self, frame: Frame) -> None:
+        request = pb.SharePoolsRequest.FromString(frame.message)
+        self._replica.direct_reader.disconnect(request.fencing_token)
 
     def _put_adapter(self, frame: Frame) -> None:
         assert self._replica.adapters

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from gpu_worker.batch.errors import BadStepError
 from gpu_worker.service.block_stream import BlockFiller, Scatterer, chunks, gathered_chunks
 from gpu_worker.service.device_thread import DeviceThread
+from gpu_worker.service.direct_pulls import DirectPulls
 from gpu_worker.service.lease import TTL_SECONDS, HeldLease, LeaseHeldError, Leases
 from gpu_worker.service.spans import SequenceSpans
 from octavo_api.adapter_format import AdapterFormatError
@@ -252,7 +253,8 @@ class WorkerServicer:
     ) -> pb.WaitForTransferResponse:
         try:
             transfers = self._leases.require(request.fencing_token).transfers
-            self._mover("number")
+            if request.number:
+                self._mover("number")
             if request.number < 0:
                 raise OctavoError.invalid("number", "must not be negative")
             await transfers.wait_for(request.number)
@@ -328,14 +330,34 @@ class WorkerServicer:
     async def PullBlocks(
         self, request: pb.PullBlocksRequest, context: Context
     ) -> pb.PullBlocksResponse:
+        await self._ready(context)
         try:
-            group, count = request.source.group, len(request.source.host_block_ids) // 4
-            filler = self._filler(group, await self._host_block_ids(request, group, count))
-            started = time.perf_counter()
-            num_blocks = await self._pull(request, filler)
+            if request.block_ids:
+                started = time.perf_counter()
+                num_blocks = await self._direct_pulls.pull(request)
+            else:
+                group, count = request.source.group, len(request.source.host_block_ids) // 4
+                filler = self._filler(group, await self._host_block_ids(request, group, count))
+                started = time.perf_counter()
+                num_blocks = await self._pull(request, filler)
         except OctavoError as error:
             await error.abort(context)
         return pb.PullBlocksResponse(num_blocks=num_blocks, seconds=time.perf_counter() - started)
+
+    async def SharePools(self, request: pb.SharePoolsRequest, context: Context) -> None:
+        pools = pb.SharePoolsResponse(fencing_token=request.fencing_token)
+        pools.MergeFrom((await self._ready(context)).direct_reader.shared)
+        try:
+            lease = self._leases.require(request.fencing_token)
+        except OctavoError as error:
+            await error.abort(context)
+        await context.write(pools)
+        await lease.transfers.wait_until_closed()
+
+    @cached_property
+    def _direct_pulls(self) -> DirectPulls:
+        assert self.replica
+        return DirectPulls(self.replica, self._leases, self._credentials)
 
     async def _chunks(self, group: int, block_ids: list[int]) -> AsyncIterator[bytes]:
         if self.replica and self.replica.whole_blocks:

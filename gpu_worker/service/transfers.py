@@ -17,7 +17,7 @@ class TransferProgress:
         self.onboard_seconds = 0.0
         self._running: dict[int, Future[float]] = {}
         self._num_complete = 0
-        self._is_closed = False
+        self._closed = asyncio.Event()
         self._changed = asyncio.Event()
 
     def add(self, job: Future[float], is_offload: bool) -> None:
@@ -34,14 +34,17 @@ class TransferProgress:
 
     async def wait_for(self, number: int) -> None:
         """Wait for a transfer, which may not have started yet. Raise if the lease ends first."""
-        while not self._is_closed:
+        while not self._closed.is_set():
             if self._num_complete >= number:
                 return
             await self._changed.wait()
         raise OctavoError(grpc.StatusCode.FAILED_PRECONDITION, "the lease has ended")
 
+    async def wait_until_closed(self) -> None:
+        await self._closed.wait()
+
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
         self._changed.set()
 
     def _complete(self, number: int, is_offload: bool, job: Future[float]) -> None:

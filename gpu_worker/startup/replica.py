@@ -19,6 +19,7 @@ from gpu_worker.device.memory import MemoryMeter
 from gpu_worker.distributed.followers import Followers
 from gpu_worker.distributed.world import World
 from gpu_worker.guided.grammars import Grammars
+from gpu_worker.kv.direct_reader import DirectReader
 from gpu_worker.kv.mover import Mover
 from gpu_worker.kv.stored_blocks import StoredBlocks
 from gpu_worker.kv.tiers import TierPlan
@@ -68,6 +69,7 @@ class Replica:
     attachments: AttachmentReader
     memory: MemoryMeter
     mover: Mover | None
+    direct_reader: DirectReader
     # Only rank 0 has these, and the last two only if there are other ranks.
     stored_blocks: StoredBlocks | None
     followers: Followers | None
@@ -83,6 +85,7 @@ class Replica:
         for part in (self.adapters, self.mover, self.stored_blocks, self.whole_blocks):
             if part:
                 part.reset()
+        self.direct_reader.reset()
         if self.followers:
             self.followers.calls.wait()
 
@@ -105,7 +108,8 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     files = ModelFiles(model_name, settings.revision)
     config = read_config(files)
     spec, info = _read_model(model_name, settings, files, config, world)
-    can_grow = place.size == 1 and Feature.KV_OFFLOADING not in unsupported_features(spec.parts)
+    can_offload = Feature.KV_OFFLOADING not in unsupported_features(spec.parts)
+    can_grow = place.size == 1 and can_offload
     if settings.kv_host_fraction and not can_grow:
         raise StartupError("--kv-host-fraction needs one rank, and a model that can offload KV")
     processors.add_defaults(spec.processors())
@@ -118,6 +122,8 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     if device.type == "cuda" and tokenizer_paths:
         warm_up.start()
     paths = None if settings.random_weights else files.weight_paths()
+
+    direct_reader = DirectReader(settings.kv_transport if can_offload else "grpc", world)
 
     what = f"{model_name} ({info.architecture})"
     logger.info("loading %s on %s in %s", what, info.device_name, info.dtype)
@@ -136,8 +142,17 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
         tiers.allow_growth(device.type == "cuda", place.num_workers, budgeted_bytes)
     adapters = _make_adapter_caches(runner, settings, [it.result() for it in modules], world)
     attachments = AttachmentReader(spec, runner.limits.max_model_len, grammars, device)
+    direct_reader.share(runner.listed_groups, runner.whole_groups())
     replica = _assemble(
-        runner, info, tokenizer_paths, adapters, attachments, tiers, streamed_bytes, world
+        runner,
+        info,
+        tokenizer_paths,
+        adapters,
+        attachments,
+        tiers,
+        direct_reader,
+        streamed_bytes,
+        world,
     )
     if warm_up.is_alive():
         warm_up.join()
@@ -153,6 +168,7 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.weights_digest = weights_digest
     info.tokenizer_digest = _tokenizer_digest(tokenizer_paths)
     info.logits_processors.extend(processors.names)
+    info.kv_transport = direct_reader.shared.transport
     info.has_connector = replica.stored_blocks is not None
     info.MergeFrom(_sizes(spec, runner, adapters, replica.mover))
     if method.info.method and not place.rank:
@@ -180,6 +196,7 @@ def _assemble(
     adapters: AdapterCaches | None,
     attachments: AttachmentReader,
     tiers: TierPlan,
+    direct_reader: DirectReader,
     streamed_bytes: int,
     world: World,
 ) -> Replica:
@@ -214,6 +231,7 @@ def _assemble(
         attachments,
         memory,
         mover,
+        direct_reader,
         stored,
         followers,
         whole,

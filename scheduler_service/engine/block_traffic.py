@@ -1,4 +1,4 @@
-"""Follows one worker's transfers, and fills its host pool from its connector and its peers."""
+"""Follows one worker's transfers, and fills its pools from its connector and its peers."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ from octavo_api.v1 import executor_pb2, worker_pb2
 from octavo_api.wire.columns import pack_ints
 from scheduler_service.batching.planner import Planner
 from scheduler_service.batching.sequence import Sequence
-from scheduler_service.engine.exports import BlockSource, Claim, Loan
-from scheduler_service.kv.block_pool import Retention
+from scheduler_service.engine.exports import Claim, Loan
+from scheduler_service.kv.block_pool import BlockPool, Retention
 from scheduler_service.kv.group import CacheGroup
 from scheduler_service.kv.kinds.base import CacheKind
 from scheduler_service.kv.sequence_blocks import SequenceBlocks
@@ -30,7 +30,7 @@ _MAX_LOADS = 4
 _RETRY_SECONDS = (0.05, 1.0)
 _QUARANTINE_SECONDS = 60
 
-# A fetch fills host blocks with the contents that some hashes name, and says which are sound.
+# A fetch fills blocks with the contents that some hashes name, and says which are sound.
 _Fetch = Callable[[list[bytes], list[int]], Awaitable[list[bool]]]
 
 logger = logging.getLogger(__name__)
@@ -39,13 +39,16 @@ logger = logging.getLogger(__name__)
 class BlockTraffic:
     """Its calls wait for their connection. If the worker is really lost, it is closed."""
 
-    def __init__(self, stub: "WorkerAsyncStub", fencing_token: int, planner: Planner) -> None:
+    def __init__(
+        self, stub: "WorkerAsyncStub", fencing_token: int, planner: Planner, transport: str = ""
+    ) -> None:
         self.num_loaded = self.num_saved = 0
         self.onboard_seconds = 0.0
         self.pull_counters = executor_pb2.WorkerStatus()
         self._stub = stub
         self._fencing_token = fencing_token
         self._planner = planner
+        self._transport = transport
         self._kv = planner.kv
         self._load_turns = asyncio.Semaphore(_MAX_LOADS)
         self._saving: set[int] = set()  # groups
@@ -75,8 +78,8 @@ class BlockTraffic:
         self._spawn(self._wait(partial(self._load, sequence), on_done))
 
     def pull(self, sequence: Sequence, claim: Claim, on_done: Callable[[], None]) -> None:
-        """Brings to the host what another worker holds of the prompt, and ends the claim."""
-        task = self._spawn(self._wait(partial(self._pull, sequence, claim.source), on_done))
+        """Fetches what another worker has of the prompt, and ends the claim."""
+        task = self._spawn(self._wait(partial(self._pull, sequence, claim), on_done))
         task.add_done_callback(lambda _: claim.release())
 
     def close(self) -> None:
@@ -98,7 +101,7 @@ class BlockTraffic:
                 if loop.time() <= deadline:
                     await job()
 
-        # The job goes on: its host blocks are not free until the worker is done with them.
+        # The job goes on: its blocks are not free until the worker is done with them.
         await asyncio.wait([self._spawn(run())], timeout=_MAX_LOAD_SECONDS)
         on_done()
 
@@ -148,26 +151,39 @@ class BlockTraffic:
             num_loaded = await self._fill(kind, sequence, blocks, length, fetch)
             self.num_loaded += num_loaded
 
-    async def _pull(self, sequence: Sequence, source: BlockSource) -> None:
+    async def _pull(self, sequence: Sequence, claim: Claim) -> None:
         kv = self._kv
         blocks = self._name_blocks(sequence, sequence.num_prompt_tokens // kv.tokens_per_block)
         hashes = blocks.hashes
-        async with source.borrow(hashes) as loan:
-            if not loan:
-                return
-            known = [
-                {*own, *filter(group.has, hashes)}
-                for own, group in zip(loan.host_blocks, kv.groups, strict=True)
-            ]
-            length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
-            for kind in kv.listed:
-                fetch = partial(self._pull_group, loan, kind.index)
-                await self._fill(kind, sequence, blocks, length, fetch)
+        async with claim.source.borrow(hashes, self._transport) as loan:
+            await self._pull_loan(sequence, blocks, loan)
+        # What did not move between the devices goes over gRPC. That is slower than computing it,
+        # so it is only worth doing for a split request, to keep its prompt out of decode steps.
+        if not (loan and loan.is_on_device and claim.hold_id):
+            return
+        if kv.longest(hashes, len(hashes)) < loan.length:
+            async with claim.source.borrow(hashes, "") as loan:
+                await self._pull_loan(sequence, blocks, loan)
+
+    async def _pull_loan(
+        self, sequence: Sequence, blocks: SequenceBlocks, loan: Loan | None
+    ) -> None:
+        if not loan:
+            return
+        kv, hashes = self._kv, blocks.hashes
+        known = [
+            {*own, *filter(group.has, hashes)}
+            for own, group in zip(loan.blocks, kv.groups, strict=True)
+        ]
+        length = kv.longest(hashes, len(hashes), [own.__contains__ for own in known])
+        for kind in kv.listed:
+            fetch = partial(self._pull_group, loan, kind.group)
+            await self._fill(kind, sequence, blocks, length, fetch, loan.is_on_device)
 
     async def _pull_group(
-        self, loan: Loan, group: int, hashes: list[bytes], host_blocks: list[int]
+        self, loan: Loan, group: CacheGroup, hashes: list[bytes], targets: list[int]
     ) -> list[bool]:
-        lent = loan.host_blocks[group]
+        lent = loan.blocks[group.index]
         # A block that was cached here when the pull began may have been evicted since.
         wanted = [lent[block_hash] for block_hash in takewhile(lent.__contains__, hashes)]
         if not wanted:
@@ -175,19 +191,28 @@ class BlockTraffic:
         request = worker_pb2.PullBlocksRequest(
             fencing_token=self._fencing_token,
             source_address=loan.address,
-            source=loan.read_request(group, wanted),
-            host_block_ids=pack_ints(host_blocks[: len(wanted)]),
+            source=worker_pb2.ReadBlocksRequest(
+                fencing_token=loan.fencing_token,
+                group=group.index,
+                after_transfer=loan.after_transfer,
+            ),
             after_transfer=self._kv.transfers.last_number,
             timeout_seconds=_MAX_LOAD_SECONDS,
         )
+        columns = pack_ints(targets[: len(wanted)]), pack_ints(wanted)
+        if loan.is_on_device:
+            request.block_ids, request.source_block_ids = columns
+        else:
+            request.host_block_ids, request.source.host_block_ids = columns
         counters = self.pull_counters
         try:
             response = await self._stub.PullBlocks(request, wait_for_ready=True)
         except grpc.RpcError as error:
-            logger.warning("a worker could not be told to fetch KV: %s", error.details())
+            logger.warning("a worker's call to fetch KV failed: %s", error.details())
             response = worker_pb2.PullBlocksResponse()
-            self._quarantine(group, host_blocks[: len(wanted)])
-        counters.transfer_bytes += response.num_blocks * self._kv.groups[group].spec.block_bytes
+            pool = group.device if loan.is_on_device else group.host
+            self._quarantine(pool, targets[: len(wanted)])
+        counters.transfer_bytes += response.num_blocks * group.spec.block_bytes
         counters.transfer_seconds += response.seconds
         counters.num_failed_transfers += response.num_blocks < len(wanted)
         return [place < response.num_blocks for place in range(len(hashes))]
@@ -207,25 +232,31 @@ class BlockTraffic:
         blocks: SequenceBlocks,
         length: int,
         fetch: _Fetch,
+        is_on_device: bool = False,
     ) -> int:
         """Fetches what the group lacks of a prefix. Returns how many blocks came."""
         kv, group, size = self._kv, kind.group, self._kv.tokens_per_block
         places = [place for place in kind.needed(length) if not group.has(blocks.hashes[place])]
-        # Owning the blocks that the host has of this prompt keeps the rest from evicting them.
-        found = (group.host.index.find(blocks.hashes[place]) for place in kind.needed(length))
+        pool = group.device if is_on_device else group.host
+        # Owning the blocks that the pool has of this prompt keeps the rest from evicting them.
+        found = (pool.index.find(blocks.hashes[place]) for place in kind.needed(length))
         kept = [block for block in found if block is not None]
-        group.host.share(kept)
-        del places[group.host.num_free :]
-        hashes, host_blocks = [blocks.hashes[p] for p in places], group.host.allocate(len(places))
-        loaded = await fetch(hashes, host_blocks)
+        pool.share(kept)
+        # On the device, each running sequence is left a block to grow into.
+        num_spare = is_on_device * (kind in kv.paged) * len(self._planner.queues.running)
+        del places[max(pool.num_free - num_spare, 0) :]
+        hashes, targets = [blocks.hashes[p] for p in places], pool.allocate(len(places))
+        # The blocks that were evicted may have queued transfers, which the fetch waits for.
+        self._planner.queues.on_change()
+        loaded = await fetch(hashes, targets)
         for place, block_hash, block, is_loaded in zip(
-            places, hashes, host_blocks, loaded, strict=True
+            places, hashes, targets, loaded, strict=True
         ):
-            if is_loaded and group.host.index.find(block_hash) is None:
+            if is_loaded and pool.index.find(block_hash) is None:
                 token_ids = sequence.token_ids[place * size : (place + 1) * size]
                 contents = blocks.contents(kv.root_hash, place, token_ids, size)
-                group.host.cache(block, block_hash, contents, Retention())
-        group.host.release([*kept, *host_blocks], 0)
+                pool.cache(block, block_hash, contents, Retention())
+        pool.release([*kept, *targets], 0)
         self._planner.queues.on_change()
         return sum(loaded)
 
@@ -245,16 +276,16 @@ class BlockTraffic:
             return list((await method(request, wait_for_ready=True)).succeeded)
         except grpc.RpcError as error:
             logger.warning("a call to the KV connector failed: %s", error.details())
-            self._quarantine(group, host_blocks)
+            self._quarantine(self._kv.groups[group].host, host_blocks)
             return [False] * len(hashes)
 
-    def _quarantine(self, group: int, host_blocks: list[int]) -> None:
-        """After a call that broke off, the worker may not be done with its host blocks."""
-        host = self._kv.groups[group].host
+    def _quarantine(self, pool: BlockPool, blocks: list[int]) -> None:
+        """After a call that broke off, the worker may not be done with its blocks."""
 
         async def release() -> None:
             await asyncio.sleep(_QUARANTINE_SECONDS)
-            host.release(host_blocks, 0)
+            pool.release(blocks, 0)
+            self._planner.queues.on_change()
 
-        host.share(host_blocks)
+        pool.share(blocks)
         self._spawn(release())

@@ -80,8 +80,10 @@ class EngineDriver(Engine):
         self._core = core = EngineCore(info, settings, token, time, adapter_cache)
         core.planner.queues.on_change = wake
         self._attachments = Attachments(bulk_stub, token, settings.max_compile_seconds, wake)
-        self._traffic = BlockTraffic(bulk_stub, token, core.planner)
-        self.exports = Exports(address, token, core.kv, settings.context_hold_seconds, wake)
+        self._traffic = BlockTraffic(bulk_stub, token, core.planner, info.kv_transport)
+        self.exports = Exports(
+            address, token, info.kv_transport, core.kv, settings.context_hold_seconds, wake
+        )
 
     @property
     def num_requests(self) -> int:
@@ -189,7 +191,7 @@ class EngineDriver(Engine):
     ) -> None:
         """Moves a request to a decode worker. If none can take it, it goes on where it is."""
         if not state.has_ended and (successor := choose_successor()):
-            claim = self.exports.hold(progress.sequence)
+            claim = self.exports.hold(progress.sequence, is_brief=True)
             state.local.leave()
             successor.submit(state, engine_request, claim)
 

@@ -1,31 +1,24 @@
-"""Keeps prompts' blocks in one worker's host pool, for other workers to fetch."""
+"""Keeps prompts' blocks in one worker's pools, for other workers to fetch."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from typing import NamedTuple, Protocol
 
-from octavo_api.v1 import worker_pb2
-from octavo_api.wire.columns import pack_ints
 from scheduler_service.batching.sequence import Sequence
+from scheduler_service.kv.group import CacheGroup
 from scheduler_service.kv.manager import KvManager
 
 
 class Loan(NamedTuple):
-    """Host blocks that a worker keeps while another reads them."""
+    """Blocks that a worker keeps while another reads them."""
 
     address: str
     fencing_token: int
-    after_transfer: int  # The blocks are filled once this transfer is complete.
-    host_blocks: list[dict[bytes, int]]  # by cache group, and then by hash
-
-    def read_request(self, group: int, host_blocks: list[int]) -> worker_pb2.ReadBlocksRequest:
-        return worker_pb2.ReadBlocksRequest(
-            fencing_token=self.fencing_token,
-            group=group,
-            host_block_ids=pack_ints(host_blocks),
-            after_transfer=self.after_transfer,
-        )
+    is_on_device: bool  # Otherwise they are in the host pool.
+    after_transfer: int  # Host blocks are filled once this transfer is complete.
+    length: int  # of the prefix that the worker has in either pool, in blocks
+    blocks: list[dict[bytes, int]]  # by cache group, and then by hash
 
 
 class BlockSource(Protocol):
@@ -36,8 +29,13 @@ class BlockSource(Protocol):
 
     def release(self, tenant: str, hold_id: int) -> None: ...
 
-    def borrow(self, hashes: list[bytes]) -> AbstractAsyncContextManager[Loan | None]:
-        """Lends the longest cached prefix's blocks, or gives None if the engine has ended."""
+    def borrow(
+        self, hashes: list[bytes], transport: str
+    ) -> AbstractAsyncContextManager[Loan | None]:
+        """Lends the longest cached prefix's blocks, or gives None if the engine has ended.
+
+        They are lent on the device if the worker has the borrower's transport.
+        """
 
 
 class BlockHolder(BlockSource, Protocol):
@@ -49,6 +47,7 @@ class Exports:
         self,
         address: str,
         fencing_token: int,
+        transport: str,
         kv: KvManager,
         hold_seconds: float,
         on_change: Callable[[], None],
@@ -56,46 +55,62 @@ class Exports:
         self.address = address
         self.num_readers = 0
         self._fencing_token = fencing_token
+        self._transport = transport
         self._kv = kv
         self._hold_seconds = hold_seconds
         self._on_change = on_change
 
-    def hold(self, sequence: Sequence) -> "Claim":
-        """Keeps the blocks of a prompt that was just computed. The id is 0 if they do not fit."""
-        tenant, count = (
-            sequence.blocks.salt,
-            sequence.num_prompt_tokens // self._kv.tokens_per_block,
-        )
-        with self.lend(sequence.blocks.hashes[:count]) as staged:
-            blocks = [list(own.values()) for own in staged]
-            hold_id = self._kv.holds.add(tenant, blocks, time.monotonic() + self._hold_seconds)
+    def hold(self, sequence: Sequence, is_brief: bool = False) -> "Claim":
+        """Keeps the blocks of a prompt that was just computed. The id is 0 if they do not fit.
+
+        A brief hold pins them on the device, if other workers can read them there.
+        """
+        kv, tenant = self._kv, sequence.blocks.salt
+        hashes = sequence.blocks.hashes[: sequence.num_prompt_tokens // kv.tokens_per_block]
+        for is_on_device in (True, False) if is_brief and self._transport else (False,):
+            with self.lend(hashes, is_on_device) as loan:
+                blocks = [list(own.values()) for own in loan.blocks]
+                pins = kv.pins if is_on_device else kv.holds
+                if hold_id := pins.add(tenant, blocks, time.monotonic() + self._hold_seconds):
+                    break
         return Claim(self, tenant, hold_id)
 
     def has(self, tenant: str, hold_id: int) -> bool:
         return self._kv.holds.has(tenant, hold_id)
 
     def release(self, tenant: str, hold_id: int) -> None:
-        self._kv.holds.remove(tenant, hold_id)
+        if self._kv.holds.remove(tenant, hold_id) or self._kv.pins.remove(tenant, hold_id):
+            self._on_change()
+
+    @asynccontextmanager
+    async def borrow(self, hashes: list[bytes], transport: str) -> AsyncIterator[Loan | None]:
+        with self.lend(hashes, bool(transport) and transport == self._transport) as loan:
+            yield loan
 
     @contextmanager
-    def lend(self, hashes: list[bytes]) -> Iterator[list[dict[bytes, int]]]:
-        """Keeps each cache group's host blocks of the longest cached prefix while they are read."""
+    def lend(self, hashes: list[bytes], is_on_device: bool) -> Iterator[Loan]:
+        """Keeps each cache group's blocks of the longest cached prefix while they are read."""
         kv = self._kv
         length = kv.longest(hashes, len(hashes))
-        staged = [it.group.stage([hashes[i] for i in it.needed(length)]) for it in kv.listed]
+        keep = _keep_on_device if is_on_device else CacheGroup.stage
+        kept = [keep(it.group, [hashes[i] for i in it.needed(length)]) for it in kv.listed]
         self._on_change()
         self.num_readers += 1
         try:
-            yield staged
+            last_transfer = kv.transfers.last_number
+            yield Loan(self.address, self._fencing_token, is_on_device, last_transfer, length, kept)
         finally:
             self.num_readers -= 1
-            for group, own in zip(kv.groups, staged, strict=True):
-                group.host.release(list(own.values()), 0)
+            for group, own in zip(kv.groups, kept, strict=True):
+                (group.device if is_on_device else group.host).release(list(own.values()), 0)
+            self._on_change()
 
-    @asynccontextmanager
-    async def borrow(self, hashes: list[bytes]) -> AsyncIterator[Loan | None]:
-        with self.lend(hashes) as staged:
-            yield Loan(self.address, self._fencing_token, self._kv.transfers.last_number, staged)
+
+def _keep_on_device(group: CacheGroup, hashes: list[bytes]) -> dict[bytes, int]:
+    find = group.device.index.find
+    found = {block_hash: block for block_hash in hashes if (block := find(block_hash)) is not None}
+    group.device.share(found.values())
+    return found
 
 
 class Claim(NamedTuple):

@@ -104,10 +104,10 @@ class _OtherWorker:
         self.link.notify("release_hold", self.address, tenant, hold_id)
 
     @asynccontextmanager
-    async def borrow(self, hashes: list[bytes]) -> AsyncIterator[Loan | None]:
+    async def borrow(self, hashes: list[bytes], transport: str) -> AsyncIterator[Loan | None]:
         number = next(_loan_numbers)
         try:
-            yield await self.link.call("borrow", number, self.address, hashes)
+            yield await self.link.call("borrow", number, self.address, hashes, transport)
         finally:
             self.link.notify("give_back", number)
 
@@ -240,12 +240,14 @@ class EngineHost:
         if hosted := self._engines.get(address):
             hosted.driver.exports.release(tenant, hold_id)
 
-    async def lend(self, number: int, address: str, hashes: list[bytes]) -> Loan | None:
+    async def lend(
+        self, number: int, address: str, hashes: list[bytes], transport: str
+    ) -> Loan | None:
         """Keeps a prefix's blocks for another worker to read, until `end_loan` is called."""
         if not (hosted := self._engines.get(address)):
             return None
         self._loans[number] = stack = AsyncExitStack()
-        return await stack.enter_async_context(hosted.driver.exports.borrow(hashes))
+        return await stack.enter_async_context(hosted.driver.exports.borrow(hashes, transport))
 
     async def end_loan(self, number: int) -> None:
         if stack := self._loans.pop(number, None):

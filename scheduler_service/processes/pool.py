@@ -106,12 +106,14 @@ class EngineProcess:
         if engine := self._find_engine(address):
             engine.exports.release(tenant, hold_id)
 
-    async def borrow(self, number: int, address: str, hashes: list[bytes]) -> Loan | None:
+    async def borrow(
+        self, number: int, address: str, hashes: list[bytes], transport: str
+    ) -> Loan | None:
         """Has another engine keep a prefix's blocks, until `give_back` or this process's end."""
         if not (engine := self._find_engine(address)):
             return None
         self._loans[number] = stack = AsyncExitStack()
-        loan = await stack.enter_async_context(engine.exports.borrow(hashes))
+        loan = await stack.enter_async_context(engine.exports.borrow(hashes, transport))
         if number not in self._loans:
             await stack.aclose()
         return loan

@@ -51,11 +51,11 @@ class RemoteExports:
             self._link.notify("release_hold", self.address, tenant, hold_id)
 
     @asynccontextmanager
-    async def borrow(self, hashes: list[bytes]) -> AsyncIterator[Loan | None]:
+    async def borrow(self, hashes: list[bytes], transport: str) -> AsyncIterator[Loan | None]:
         number, loan = next(_loan_numbers), None
         try:
             with suppress(ConnectionError):
-                loan = await self._link.call("lend", number, self.address, hashes)
+                loan = await self._link.call("lend", number, self.address, hashes, transport)
             yield loan
         finally:
             self._link.notify("end_loan", number)

@@ -517,6 +517,7 @@ def _steps(dtype: torch.dtype) -> None:
     rows = StepRows(slots, _ints(_SLOTS + 1), _ints(_STEP_TOKENS))
     runtime.gather_inputs(tables, rows, Branches(_trees(), slots, slots), _BLOCK_TOKENS)
     runtime.advance_sequences(tables, rows, slots, logprobs)
+    runtime.copy_memory(_empty(torch.int64, _SLOTS, 3), 1 << 21)
     speculation.continue_ngrams(tables, slots)
     speculation.place_guesses(tables, _trees(), _ints(_SLOTS, 9), 1000)
     branches = speculation.trace_branches(_trees(), slots, slots)

@@ -18,6 +18,12 @@ class KvPoolSettings:
         "What the worker is for: context (prompts), generation (what follows), or both.",
         pattern="context|generation|both",
     )
+    kv_transport: str = setting(
+        "auto",
+        "How KV moves between workers: auto (CUDA IPC between the GPUs of one machine), nixl or "
+        "grpc. What cannot move device to device goes over gRPC.",
+        pattern="auto|nixl|grpc",
+    )
     kv_blocks: int | None = setting(
         None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
     )

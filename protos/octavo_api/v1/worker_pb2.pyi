@@ -238,6 +238,7 @@ class GetInfoResponse(_message.Message):
     HAS_CONNECTOR_FIELD_NUMBER: _builtins.int
     TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     MAX_STEP_PICKS_FIELD_NUMBER: _builtins.int
     DRAFT_COST_FIELD_NUMBER: _builtins.int
@@ -286,6 +287,10 @@ class GetInfoResponse(_message.Message):
     role: _builtins.str
     """The worker's role in disaggregated serving: "context" (prefill), "generation" (decode) or
     "both". Empty means "both". The first two have a host pool.
+    """
+    kv_transport: _builtins.str
+    """How it reads other workers' device pools. It can read those whose transport is the same. Empty
+    if it has none.
     """
     max_step_picks: _builtins.int
     """The most tokens that a step may sample: one for each row and each draft."""
@@ -370,6 +375,7 @@ class GetInfoResponse(_message.Message):
         has_connector: _builtins.bool = ...,
         tokenizer_digest: _builtins.bytes = ...,
         role: _builtins.str = ...,
+        kv_transport: _builtins.str = ...,
         speculation: _speculation_pb2.SpeculationInfo | None = ...,
         max_step_picks: _builtins.int = ...,
         draft_cost: _builtins.float = ...,
@@ -386,7 +392,7 @@ class GetInfoResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "cross_cache_group", b"cross_cache_group", "model_config", b"model_config", "speculation", b"speculation", "weight_sizes", b"weight_sizes", "world_config", b"world_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_drafter_drafts", b"max_drafter_drafts", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "max_suffix_drafts", b"max_suffix_drafts", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weight_sizes", b"weight_sizes", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "cache_groups", b"cache_groups", "catch_up_cost", b"catch_up_cost", "cross_cache_group", b"cross_cache_group", "device_name", b"device_name", "draft_cost", b"draft_cost", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "generation_config", b"generation_config", "has_connector", b"has_connector", "has_random_weights", b"has_random_weights", "is_cpu", b"is_cpu", "kv_transport", b"kv_transport", "logits_processors", b"logits_processors", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_drafter_drafts", b"max_drafter_drafts", "max_model_len", b"max_model_len", "max_scored_tokens", b"max_scored_tokens", "max_step_picks", b"max_step_picks", "max_suffix_drafts", b"max_suffix_drafts", "min_shared_tokens", b"min_shared_tokens", "model", b"model", "model_config", b"model_config", "model_digest", b"model_digest", "model_folder", b"model_folder", "protocol_version", b"protocol_version", "role", b"role", "speculation", b"speculation", "tokenizer_digest", b"tokenizer_digest", "tokens_per_block", b"tokens_per_block", "vocab_size", b"vocab_size", "weight_sizes", b"weight_sizes", "weights_digest", b"weights_digest", "world_config", b"world_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1230,6 +1236,8 @@ class PullBlocksRequest(_message.Message):
     HOST_BLOCK_IDS_FIELD_NUMBER: _builtins.int
     AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    SOURCE_BLOCK_IDS_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     source_address: _builtins.str
@@ -1240,6 +1248,10 @@ class PullBlocksRequest(_message.Message):
     """They are not written before this transfer is complete."""
     timeout_seconds: _builtins.float
     """How long the other worker may take."""
+    block_ids: _builtins.bytes
+    """Column: the blocks to fill in the device pool. If it has any, no host blocks are named."""
+    source_block_ids: _builtins.bytes
+    """Column: the blocks of the other worker's device pool that they are filled from."""
     @_builtins.property
     def source(self) -> Global___ReadBlocksRequest:
         """The request to send to that worker."""
@@ -1253,14 +1265,80 @@ class PullBlocksRequest(_message.Message):
         host_block_ids: _builtins.bytes = ...,
         after_transfer: _builtins.int = ...,
         timeout_seconds: _builtins.float = ...,
+        block_ids: _builtins.bytes = ...,
+        source_block_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "fencing_token", b"fencing_token", "host_block_ids", b"host_block_ids", "source", b"source", "source_address", b"source_address", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "block_ids", b"block_ids", "fencing_token", b"fencing_token", "host_block_ids", b"host_block_ids", "source", b"source", "source_address", b"source_address", "source_block_ids", b"source_block_ids", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PullBlocksRequest: _TypeAlias = PullBlocksRequest  # noqa: Y015
+
+@_typing.final
+class SharePoolsRequest(_message.Message):
+    """Asks how to read a worker's device pools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the lease of the worker that has them."""
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fencing_token", b"fencing_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharePoolsRequest: _TypeAlias = SharePoolsRequest  # noqa: Y015
+
+@_typing.final
+class SharePoolsResponse(_message.Message):
+    """How to read a worker's device pools."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLELISM_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    fencing_token: _builtins.int
+    """From the request."""
+    transport: _builtins.str
+    """As in `GetInfoResponse.kv_transport`."""
+    tensor_parallelism: _builtins.int
+    """The number of ranks in each pipeline stage."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For each rank, what the transport needs to open its pools."""
+
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[_kv_pb2.CacheGroup]:
+        """The pools, as one rank would hold them."""
+
+    def __init__(
+        self,
+        *,
+        fencing_token: _builtins.int = ...,
+        transport: _builtins.str = ...,
+        tensor_parallelism: _builtins.int = ...,
+        ranks: _abc.Iterable[_builtins.bytes] | None = ...,
+        cache_groups: _abc.Iterable[_kv_pb2.CacheGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_groups", b"cache_groups", "fencing_token", b"fencing_token", "ranks", b"ranks", "tensor_parallelism", b"tensor_parallelism", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharePoolsResponse: _TypeAlias = SharePoolsResponse  # noqa: Y015
 
 @_typing.final
 class PullBlocksResponse(_message.Message):

@@ -91,6 +91,11 @@ class WorkerStub:
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.FromString,
                 _registered_method=True)
+        self.SharePools = channel.unary_stream(
+                '/octavo_api.v1.Worker/SharePools',
+                request_serializer=octavo__api_dot_v1_dot_worker__pb2.SharePoolsRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_worker__pb2.SharePoolsResponse.FromString,
+                _registered_method=True)
         self.PutAdapter = channel.stream_unary(
                 '/octavo_api.v1.Worker/PutAdapter',
                 request_serializer=octavo__api_dot_v1_dot_worker__pb2.PutAdapterRequest.SerializeToString,
@@ -176,7 +181,8 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PullBlocks(self, request, context):
-        """Fetches blocks from another worker's host pool into this one's, while steps go on.
+        """Fetches blocks from another worker, while steps go on. They move between the two devices, or
+        else between the two host pools.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,6 +190,14 @@ class WorkerServicer:
 
     def ReadBlocks(self, request, context):
         """Streams blocks of the host pool to the worker that pulls them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SharePools(self, request, context):
+        """Tells another worker how to read this one's device pools. The stream has one message, and ends
+        with the lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -261,6 +275,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.ReadBlocks,
                     request_deserializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.SerializeToString,
+            ),
+            'SharePools': grpc.unary_stream_rpc_method_handler(
+                    servicer.SharePools,
+                    request_deserializer=octavo__api_dot_v1_dot_worker__pb2.SharePoolsRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_worker__pb2.SharePoolsResponse.SerializeToString,
             ),
             'PutAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.PutAdapter,
@@ -572,6 +591,33 @@ class Worker:
             '/octavo_api.v1.Worker/ReadBlocks',
             octavo__api_dot_v1_dot_worker__pb2.ReadBlocksRequest.SerializeToString,
             octavo__api_dot_v1_dot_worker__pb2.ReadBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SharePools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/octavo_api.v1.Worker/SharePools',
+            octavo__api_dot_v1_dot_worker__pb2.SharePoolsRequest.SerializeToString,
+            octavo__api_dot_v1_dot_worker__pb2.SharePoolsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,9 +62,15 @@ class WorkerStub:
     SaveBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]
     """Writes blocks from the host pool to the connector, and says which it now has."""
     PullBlocks: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]
-    """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+    """Fetches blocks from another worker, while steps go on. They move between the two devices, or
+    else between the two host pools.
+    """
     ReadBlocks: _grpc.UnaryStreamMultiCallable[_worker_pb2.ReadBlocksRequest, _worker_pb2.ReadBlocksResponse]
     """Streams blocks of the host pool to the worker that pulls them."""
+    SharePools: _grpc.UnaryStreamMultiCallable[_worker_pb2.SharePoolsRequest, _worker_pb2.SharePoolsResponse]
+    """Tells another worker how to read this one's device pools. The stream has one message, and ends
+    with the lease.
+    """
     PutAdapter: _grpc.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]
@@ -106,9 +112,15 @@ class WorkerAsyncStub(WorkerStub):
     SaveBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.StoredBlocksRequest, _worker_pb2.StoredBlocksResponse]  # type: ignore[assignment]
     """Writes blocks from the host pool to the connector, and says which it now has."""
     PullBlocks: _aio.UnaryUnaryMultiCallable[_worker_pb2.PullBlocksRequest, _worker_pb2.PullBlocksResponse]  # type: ignore[assignment]
-    """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+    """Fetches blocks from another worker, while steps go on. They move between the two devices, or
+    else between the two host pools.
+    """
     ReadBlocks: _aio.UnaryStreamMultiCallable[_worker_pb2.ReadBlocksRequest, _worker_pb2.ReadBlocksResponse]  # type: ignore[assignment]
     """Streams blocks of the host pool to the worker that pulls them."""
+    SharePools: _aio.UnaryStreamMultiCallable[_worker_pb2.SharePoolsRequest, _worker_pb2.SharePoolsResponse]  # type: ignore[assignment]
+    """Tells another worker how to read this one's device pools. The stream has one message, and ends
+    with the lease.
+    """
     PutAdapter: _aio.StreamUnaryMultiCallable[_worker_pb2.PutAdapterRequest, _worker_pb2.PutAdapterResponse]  # type: ignore[assignment]
     """Writes an adapter into pages of the host cache, while steps go on."""
     EnsureAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.EnsureAdapterRequest, _worker_pb2.EnsureAdapterResponse]  # type: ignore[assignment]
@@ -207,7 +219,9 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.PullBlocksRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.PullBlocksResponse, _abc.Awaitable[_worker_pb2.PullBlocksResponse]]:
-        """Fetches blocks from another worker's host pool into this one's, while steps go on."""
+        """Fetches blocks from another worker, while steps go on. They move between the two devices, or
+        else between the two host pools.
+        """
 
     @_abc_1.abstractmethod
     def ReadBlocks(
@@ -216,6 +230,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.ReadBlocksResponse], _abc.AsyncIterator[_worker_pb2.ReadBlocksResponse]]:
         """Streams blocks of the host pool to the worker that pulls them."""
+
+    @_abc_1.abstractmethod
+    def SharePools(
+        self,
+        request: _worker_pb2.SharePoolsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.SharePoolsResponse], _abc.AsyncIterator[_worker_pb2.SharePoolsResponse]]:
+        """Tells another worker how to read this one's device pools. The stream has one message, and ends
+        with the lease.
+        """
 
     @_abc_1.abstractmethod
     def PutAdapter(

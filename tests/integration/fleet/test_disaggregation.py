@@ -1,8 +1,6 @@
-"""A context worker and a generation worker, each behind a proxy, under one scheduler."""
+"""Split requests, whose KV goes over gRPC."""
 
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 import grpc
@@ -10,74 +8,19 @@ import pytest
 
 import octavo
 from gpu_worker.kv.tiers import TierPlan
-from octavo import Client, OctavoError, RequestType
+from octavo import OctavoError, RequestType
 from octavo_api.rpc.channels import Credentials, open_channel
-from octavo_api.runtime.process import READY_PREFIX, StartupError
+from octavo_api.runtime.process import StartupError
 from octavo_api.settings.kv import KvPoolSettings
 from octavo_api.v1 import worker_pb2, worker_pb2_grpc
 from octavo_api.v1.request_pb2 import ContextPhaseParams
 from tests.support.access import make_certificate
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import TINY, save_tiny, tiny_model
-from tests.support.programs import OCTAVO, Program, start_scheduler
-from tests.support.proxy import Proxy
-from tests.support.serving import generate_all, random_prompts, wait_for, wait_until_idle
+from tests.support.disaggregation import ROLES, SAMPLED, assert_same, growth, new_prompt, start_pair
+from tests.support.serving import generate_all, wait_for
 
-ROLES = ("context", "generation")
 BLOCK = 16
-SAMPLED = {"max_tokens": 8, "temperature": 1.0, "seed": 5, "ignore_eos": True, "logprobs": True}
-
-_serials = count()
-
-
-class Pair:
-    def __init__(self, client, address, proxies):
-        self.client, self.address, self.proxies = client, address, proxies
-
-    def status(self, role):
-        address = self.proxies[role].address
-        return next(w for w in self.client.status().workers if w.address == address)
-
-    def ordinary(self, prompt, **options):
-        """Block ids keep a request on one worker, and the salt keeps its blocks to itself."""
-        salt = f"ordinary {next(_serials)}"
-        return self.client.generate(prompt, return_block_ids=True, cache_salt=salt, **options)
-
-    def context_only(self, prompt, **options):
-        result = self.client.generate(prompt, request_type="context_only", **options)
-        return result.context_phase_params
-
-    def generation_only(self, prompt, params, **options):
-        return self.client.generate(
-            prompt, request_type="generation_only", context_phase_params=params, **options
-        )
-
-    def settle(self):
-        for proxy in self.proxies.values():
-            proxy.mend()
-        wait_for(lambda: all(self.status(role).is_live for role in ROLES), "both workers")
-        wait_until_idle(self.address)
-
-
-@contextmanager
-def start_pair(model, *flags, is_proxied=True, access=()):
-    """`flags` are for the workers, and `access` for the scheduler too."""
-    with ExitStack() as stack:
-        command = (*OCTAVO, "worker", model, "--port", 0, "--dtype", "float32", *flags)
-        workers = [stack.enter_context(Program(*command, *access, "--role", r)) for r in ROLES]
-        addresses = [worker.wait_for_line("listening on ") for worker in workers]
-        proxies = [stack.enter_context(Proxy(address)) for address in addresses]
-        for proxy, address in zip(proxies, addresses, strict=True):
-            proxy.address = proxy.address if is_proxied else address
-        first, second = (proxy.address for proxy in proxies)
-        scheduler = stack.enter_context(start_scheduler(first, "--worker-address", second, *access))
-        # On a GPU they compile kernels first.
-        wait_for(lambda: all(READY_PREFIX in w.output for w in workers), "the workers", 300)
-        address = scheduler.wait_until_ready()
-        client = stack.enter_context(Client(address))
-        pair = Pair(client, address, dict(zip(ROLES, proxies, strict=True)))
-        pair.settle()
-        yield pair
 
 
 @pytest.fixture(scope="module")
@@ -93,23 +36,6 @@ def pair(shared_pair):
     yield shared_pair
     shared_pair.settle()
     assert [shared_pair.status(role).num_held_blocks for role in ROLES] == [0, 0]
-
-
-def new_prompt(length=100):
-    return random_prompts([length], TINY["vocab_size"], next(_serials))[0]
-
-
-def assert_same(result, expected):
-    assert (result.token_ids, result.finish_reason) == (expected.token_ids, expected.finish_reason)
-    assert result.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
-    assert result.usage.num_output_tokens == expected.usage.num_output_tokens
-
-
-@contextmanager
-def growth(pair, role):
-    """Yields a function that gives a counter's rise since."""
-    before = pair.status(role)
-    yield lambda name: getattr(pair.status(role), name) - getattr(before, name)
 
 
 @pytest.mark.parametrize(
@@ -317,20 +243,3 @@ def test_a_role_needs_a_host_pool():
     assert TierPlan(KvPoolSettings(role="generation")).host_bytes > 0
     with pytest.raises(StartupError, match="--role context needs a host pool"):
         TierPlan(KvPoolSettings(role="context", kv_host_bytes=0))
-
-
-@pytest.mark.gpu
-def test_two_workers_on_one_gpu(tmp_path, capsys):
-    # A block has 1 MiB.
-    shape = {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 8}
-    model = save_tiny(tmp_path, head_dim=128, **shape)
-    sizes = ("--kv-blocks", 512, "--max-batch-tokens", 512, "--no-adapters")
-    with start_pair(model, "--device", "cuda", *sizes, is_proxied=False) as pair:
-        for length in (100, 1000, 2000, 2000):
-            prompt = new_prompt(length)
-            result = pair.client.generate(prompt, **SAMPLED)
-            assert result.token_ids == pair.ordinary(prompt, **SAMPLED).token_ids
-        status = pair.status("generation")
-    assert (status.transfer_bytes, status.num_failed_transfers) == ((6 + 62 + 2 * 125) << 20, 0)
-    with capsys.disabled():
-        print(f"\nKV transfer: {status.transfer_bytes / status.transfer_seconds / 1e6:.0f} MB/s")
