@@ -60,10 +60,14 @@ class DeviceTables:
         self._places: list[NDArray[np.int64]] = []
         self._values: list[Ints] = []
         self._num_valid_ids = 0
+        # These are the tokens with which each slot's latest sequence joined. The device still has
+        # them, since a step writes only after the tokens that are known.
+        self._first_token_ids: dict[int, Ints] = {}
 
     def reset(self, num_valid_ids: int) -> None:
         self._num_valid_ids = num_valid_ids
         self._words.zero_()
+        self._first_token_ids.clear()
         self.sampling.num_valid_ids.fill_(num_valid_ids)
 
     def apply(self, step: worker_pb2.StepRequest, position_offsets: Ints) -> None:
@@ -106,10 +110,12 @@ class DeviceTables:
         tables, sampling = self.sequences, self.sampling
         slots = np.array([sequence.slot for sequence in new], np.int64)
         token_ids = [unpack_ints(sequence.token_ids) for sequence in new]
-        for slot, ids in zip(slots, token_ids, strict=True):
-            self._edit(
-                tables.token_ids, slot * tables.token_ids.stride(0) + np.arange(len(ids)), ids
-            )
+        for slot, ids in zip(slots.tolist(), token_ids, strict=True):
+            # A beam joins again for every token, and differs from the slot's last only at its end.
+            start = _num_shared(ids, self._first_token_ids.get(slot, ids[:0]))
+            self._first_token_ids[slot] = ids
+            places = slot * tables.token_ids.stride(0) + np.arange(start, len(ids))
+            self._edit(tables.token_ids, places, ids[start:])
         self._edit(tables.num_known, slots, [len(ids) for ids in token_ids])
         self._edit(tables.num_computed, slots, [s.num_computed_tokens for s in new])
         self._edit(tables.position_offsets, slots, position_offsets[slots])
@@ -125,6 +131,13 @@ class DeviceTables:
     def _edit(self, table: Tensor, offsets: NDArray[np.int64], values: ArrayLike) -> None:
         self._places.append(offsets + int(table.storage_offset()))
         self._values.append(np.asarray(values, np.int32))
+
+
+def _num_shared(first: Ints, second: Ints) -> int:
+    """Returns the length of the two arrays' common prefix."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 def _bits(values: ArrayLike, dtype: str) -> Ints:

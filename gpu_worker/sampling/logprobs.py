@@ -1,11 +1,17 @@
 """The ops that return more than a row's token: its logits, log-probabilities or beam candidates."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 import torch
 
 from gpu_worker.batch.errors import require
 from gpu_worker.batch.slot_options import OptionRow, SlotOptions
 from gpu_worker.sampling.logits_op import LogitsOp, Sampled, SamplingStep
 from gpu_worker.sampling.outputs import top_k
+
+# This bounds the temporary memory of the beams that are scored together.
+_MAX_CHUNK_LOGITS = 1 << 24
 
 
 class ReturnLogits(LogitsOp):
@@ -65,14 +71,25 @@ class BeamCandidates(LogitsOp):
     def apply(self, step: SamplingStep, rows: list[OptionRow]) -> None:
         # As in transformers, later ops edit a beam's log-probabilities and not its logits.
         matrix = step.edit().matrix
-        for row in rows:
-            logprobs = matrix[row.row].log_softmax(dim=0)
-            matrix[row.row] = logprobs.nan_to_num(-torch.inf, neginf=-torch.inf)
+        for chunk in _chunks(step, [row.row for row in rows]):
+            row_ids = step.ints(chunk)
+            logprobs = matrix.index_select(0, row_ids).log_softmax(dim=1)
+            matrix.index_copy_(0, row_ids, logprobs.nan_to_num_(-torch.inf, neginf=-torch.inf))
 
     def report(self, step: SamplingStep, rows: list[OptionRow], sampled: Sampled) -> None:
+        alike = defaultdict[tuple[int, int], list[int]](list)
         for row in rows:
-            count = min(row.options.asked.num_candidates, row.options.num_valid_ids)
-            scores, token_ids = step.scores[row.row, : row.options.num_valid_ids].topk(count)
-            logprobs = step.logits[row.row].log_softmax(dim=0, dtype=torch.float32)[token_ids]
-            step.outputs.add_top_tokens(row.row, "candidates", token_ids[None], logprobs[None])
-            step.outputs.add_floats(row.row, "candidate_scores", scores)
+            alike[row.options.asked.num_candidates, row.options.num_valid_ids].append(row.row)
+        for (count, width), own_rows in alike.items():
+            for chunk in _chunks(step, own_rows):
+                row_ids = step.ints(chunk)
+                edited = step.scores.index_select(0, row_ids)[:, :width]
+                scores, token_ids = top_k(edited, min(count, width))
+                logits = step.logits.index_select(0, row_ids)
+                logprobs = logits.log_softmax(dim=1, dtype=torch.float32).gather(1, token_ids)
+                step.outputs.add_candidates(chunk, token_ids, logprobs, scores)
+
+
+def _chunks(step: SamplingStep, row_ids: list[int]) -> Iterator[list[int]]:
+    size = max(_MAX_CHUNK_LOGITS // step.logits.shape[1], 1)
+    return (row_ids[start : start + size] for start in range(0, len(row_ids), size))

@@ -66,9 +66,24 @@ class StepOutputs:
         output, host = self._row(row), _to_host(values.float())
         self._writers.append(lambda: setattr(output, field, pack_floats(host.numpy())))
 
-    def add_top_tokens(self, row: int, field: str, token_ids: Tensor, logprobs: Tensor) -> None:
-        """Sets a TopTokens of the row's RowOutput, from two tensors of [positions, width]."""
-        top: worker_pb2.TopTokens = getattr(self._row(row), field)
+    def add_candidates(
+        self, rows: list[int], token_ids: Tensor, logprobs: Tensor, scores: Tensor
+    ) -> None:
+        """Sets the beam candidates of these rows, from three tensors of [rows, candidates]."""
+        outputs, width = [self._row(row) for row in rows], token_ids.shape[1]
+        tables = [_to_host(it) for it in (token_ids.int(), logprobs.clamp(min=_LEAST), scores)]
+
+        def write() -> None:
+            for output, *own in zip(outputs, *(it.numpy() for it in tables), strict=True):
+                top = output.candidates
+                top.width, top.token_ids = width, pack_ints(own[0])
+                top.logprobs, output.candidate_scores = map(pack_floats, own[1:])
+
+        self._writers.append(write)
+
+    def add_prompt_top(self, row: int, token_ids: Tensor, logprobs: Tensor) -> None:
+        """Sets the alternatives to a row's prompt tokens, from two tensors of [tokens, width]."""
+        top = self._row(row).prompt_top
         top.width = token_ids.shape[1]
         host_ids, host_logprobs = _to_host(token_ids), _to_host(logprobs.clamp(min=_LEAST))
 
@@ -110,7 +125,7 @@ class StepOutputs:
             self.add_floats(row.row, "prompt_logprobs", of_next)
             if asked.top_logprobs and len(next_ids):
                 values, ids = top_k(logprobs[:, : row.options.num_valid_ids], asked.top_logprobs)
-                self.add_top_tokens(row.row, "prompt_top", ids, values)
+                self.add_prompt_top(row.row, ids, values)
 
     def add_encoded(self, field: str, rows: Sequence[int | None], values: Tensor) -> None:
         """Appends one of an encoder's outputs to each of the rows, and skips any that is None."""

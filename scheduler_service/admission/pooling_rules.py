@@ -15,7 +15,10 @@ _FIELDS = {
     *("stream_id", "pooling", "kv_cache"),
 }
 _FIELDS_WITHIN = {
-    "output": {"encoder_output", "embedding", "scores", "metrics", "acknowledge"},
+    "output": {
+        *("encoder_output", "embedding", "scores"),
+        *("metrics", "acknowledge", "skip_partial_beams"),
+    },
     "kv_cache": {"cache_salt"},
     "encoder": {"prompt", "output_len", "language_adapter", "language_adapter_uid", "truncate"},
 }

@@ -1,13 +1,14 @@
 """The plan of a step, which the planner hands out, and the result that it takes back."""
 
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo_api.v1 import worker_pb2
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.kv.manager import Copies
-from scheduler_service.kv.sequence_blocks import NO_BLOCK
+from scheduler_service.kv.sequence_blocks import NO_BLOCK, live_blocks
 
 
 @dataclass(slots=True)
@@ -75,11 +76,14 @@ class StepPlan:
         for group, (appends, table) in enumerate(
             zip(self.block_appends, blocks.tables, strict=False)
         ):
-            for index in range(blocks.num_announced[group], len(table)):
-                if table[index] != NO_BLOCK:
-                    appends.slots.append(sequence.slot)
-                    appends.indices.append(index)
-                    appends.block_ids.append(table[index])
+            start = blocks.num_announced[group]
+            indices: abc.Sequence[int] = range(start, len(table))
+            if NO_BLOCK in (block_ids := table[start:]):
+                indices = [index for index in indices if table[index] != NO_BLOCK]
+                block_ids = live_blocks(block_ids)
+            appends.slots += [sequence.slot] * len(block_ids)
+            appends.indices += indices
+            appends.block_ids += block_ids
             blocks.num_announced[group] = len(table)
 
 

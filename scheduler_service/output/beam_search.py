@@ -1,10 +1,13 @@
 """Beam search. Each beam is a sequence with host-chosen tokens, whose row returns candidates."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -37,7 +40,6 @@ class _Beam:
 
 
 class _Candidate(NamedTuple):
-    merit: float
     score: float
     parent: Sequence
     token_id: int
@@ -53,11 +55,13 @@ class BeamSearch(Decoding):
     def __init__(
         self,
         output: Output,
-        config: request_pb2.SamplingConfig,
+        request: request_pb2.GenerateRequest,
         max_tokens: int,
         logits: LogitsQueue | None,
     ) -> None:
         super().__init__(logits)
+        config = request.sampling
+        self._skips_partial_beams = request.output.skip_partial_beams
         self._width = beam_width(config)
         self._widths = list(config.beam_widths) or [self._width]
         self._num_returned = config.num_sequences or self._width
@@ -84,7 +88,8 @@ class BeamSearch(Decoding):
         self._num_rounds += 1
         if chosen and not self._is_settled(chosen[0][1].score):
             self._go_on(chosen)
-            self._show(self._beams)
+            # The first round is always sent, so that the client hears that its request runs.
+            self._show(self._beams, self._num_rounds == 1 or not self._skips_partial_beams)
         else:
             # If no beam has finished, those that had no allowed token are all that can be returned.
             self._beams = [] if self._finished else self._beams
@@ -99,7 +104,7 @@ class BeamSearch(Decoding):
         self._beams = []
         # If too few beams were ever possible, the remaining outputs are empty.
         self._empty.finish(reason)
-        self._show(self._finished + [_Beam(self._empty, -inf)] * self._num_returned)
+        self._show(self._finished + [_Beam(self._empty, -inf)] * self._num_returned, is_sent=True)
         if self._logits is not None:
             for index, beam in enumerate(self._shown):
                 self._logits.put(index, b"".join(beam.logits))
@@ -136,23 +141,23 @@ class BeamSearch(Decoding):
                 self._add_finished(beam)
         return sorted(chosen, key=lambda pair: -pair[1].score)
 
-    def _candidates(self) -> list[_Candidate]:
-        candidates = []
-        for sequence, index in self.live.items():
-            report = self._reports[sequence]
-            if report.fault or not report.extras:
-                continue
-            row, start = report.extras.output, self._beams[index].score
-            for token_id, logprob, gain in zip(
-                unpack_ints(row.candidates.token_ids).tolist(),
-                unpack_floats(row.candidates.logprobs).tolist(),
-                unpack_floats(row.candidate_scores).tolist(),
-                strict=True,
-            ):
-                if gain > -inf:
-                    merit = start + gain + self._diversity_rate * index
-                    candidates.append(_Candidate(merit, start + gain, sequence, token_id, logprob))
-        return sorted(candidates, key=lambda candidate: -candidate.merit)
+    def _candidates(self) -> Iterator[_Candidate]:
+        """Yields the candidates, best first. A wide search has thousands, and reads only a few."""
+        reports = (self._reports[sequence] for sequence in self.live)
+        rows = {it.sequence: it.extras.output for it in reports if it.extras and not it.fault}
+        if not rows:
+            return
+        parents, indices = list(rows), [self.live[sequence] for sequence in rows]
+        token_ids = unpack_ints(b"".join(row.candidates.token_ids for row in rows.values()))
+        logprobs = unpack_floats(b"".join(row.candidates.logprobs for row in rows.values()))
+        gains = unpack_floats(b"".join(row.candidate_scores for row in rows.values()))
+        count = len(gains) // len(rows)
+        scores = np.repeat([self._beams[index].score for index in indices], count) + gains
+        merits = scores + self._diversity_rate * np.repeat(indices, count)
+        for at in np.argsort(-merits, kind="stable"):
+            if gains[at] > -inf:
+                parent = parents[at // count]
+                yield _Candidate(scores.item(at), parent, token_ids.item(at), logprobs.item(at))
 
     def _add_finished(self, beam: _Beam) -> None:
         score = beam.score / max(beam.output.num_tokens, 1) ** self._length_penalty
@@ -187,7 +192,8 @@ class BeamSearch(Decoding):
         # The best beam reserves room for the beams that later rounds will add.
         live[0].width += max([len(live), *self._widths[self._num_rounds :]]) - len(live)
 
-    def _show(self, beams: list[_Beam]) -> None:
+    def _show(self, beams: list[_Beam], is_sent: bool) -> None:
         self._shown = beams[: self._num_returned]
         self.outputs = [beam.output for beam in self._shown]
-        self.unsent = dict.fromkeys(range(len(self._shown)))
+        if is_sent or self.unsent:
+            self.unsent = dict.fromkeys(range(len(self._shown)))

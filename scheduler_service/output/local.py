@@ -282,7 +282,7 @@ class LocalRequest:
         request = self._state.request
         logits = self._state.logits if request.output.generation_logits else None
         if beam_width(request.sampling):
-            return BeamSearch(output, request.sampling, max_tokens, logits)
+            return BeamSearch(output, request, max_tokens, logits)
         if is_pooled(request):
             return PooledBatch(output, resume)
         return Samples(output, request.sampling.num_sequences or 1, logits, resume)

@@ -1,7 +1,7 @@
 """Tracks an Executor's requests from when they get an id until their last response is taken."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import grpc
@@ -65,6 +65,11 @@ class RequestTable:
         with self._changed:
             self._queued.discard(request_id)
             return self._open.get(request_id)
+
+    def find(self, request_ids: Iterable[int]) -> list[OpenRequest | None]:
+        """Returns each request, or None for one that is not open."""
+        with self._changed:
+            return list(map(self._open.get, request_ids))
 
     def deliver(self, responses: Sequence[Response]) -> None:
         with self._changed:

@@ -135,6 +135,12 @@ class ResultBuilder:
                 results[-1].cache_block_ids = [table.block_ids[:] for table in tables]
         return results
 
+    def add_tokens(self, token_ids: list[int]) -> Result | None:
+        """Takes a row of token columns, which continues a lone sequence and does not end it."""
+        output = self._outputs[0]
+        output.token_ids += token_ids
+        return self._report([output], len(output.token_ids), False) if self._is_streaming else None
+
     def _beam_results(self, is_last: bool, has_outputs: bool) -> list[Result]:
         beams = [self._outputs[index] for index in sorted(self._outputs)]
         # Once a beam has ended they all have, and only their logits are still to come.

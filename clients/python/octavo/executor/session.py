@@ -21,7 +21,7 @@ from octavo.executor.tensors import lora_files
 from octavo_api.errors import OctavoError
 from octavo_api.v1 import executor_pb2 as pb
 from octavo_api.v1.request_pb2 import GenerateRequest
-from octavo_api.wire.multiplex import OutgoingItem
+from octavo_api.wire.multiplex import OutgoingItem, read_columns
 from octavo_api.wire.resume import has_logits
 
 
@@ -114,6 +114,10 @@ class Session:
                 jobs.append(Job(entry.post_processor_name or "", pending, entry.client_id))
             elif entry:
                 responses += self._responses(tagged, entry)
+        rows = dict(read_columns(message.token_columns))
+        for (tag, row), entry in zip(rows.items(), self.request_table.find(rows), strict=True):
+            if entry and (result := entry.result_builder.add_tokens(row[0])):
+                responses.append(Response(tag, result, entry.client_id))
         self._post_processors.submit(jobs)
         if responses:
             self.request_table.deliver(responses)

@@ -60,6 +60,7 @@ class ThreadedMultiplexCall:
                 if self._has_ended:
                     return
                 message = take_message(self._outbox)
+            message.accepts_token_columns = True
             yield message
 
     def _read(
