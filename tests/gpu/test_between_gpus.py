@@ -25,7 +25,8 @@ def test_a_prompts_kv_moves_between_two_workers_and_changes_no_output(tmp_path, 
     flags = [f"--{name.replace('_', '-')}={it}" for name, it in SETTINGS.items() if it is not True]
     flags += ["--random-weights", "--no-adapters", "--kv-host-bytes", 64 << 20]
     options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True}
-    with start_pair(tmp_path, *flags, is_proxied=False) as pair:
+    # Pacing would cut the same prompt differently on each worker, which changes its rounding.
+    with start_pair(tmp_path, *flags, is_proxied=False, planning=("--step-target-ms", 0)) as pair:
         # The first transfer also maps the other worker's pool.
         for seed in range(5):
             (prompt,) = random_prompts([PROMPT_TOKENS], STANDARD_CONFIG["vocab_size"], seed)

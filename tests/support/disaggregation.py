@@ -48,8 +48,11 @@ class Pair:
 
 
 @contextmanager
-def start_pair(model, *flags, is_proxied=True, access=(), own=((), ())):
-    """`flags` are for both workers, `own` for each, and `access` for the scheduler too."""
+def start_pair(model, *flags, is_proxied=True, access=(), own=((), ()), planning=()):
+    """`flags` are for both workers, `own` for each, and `planning` for the scheduler.
+
+    `access` is for all three.
+    """
     with ExitStack() as stack:
         command = (*OCTAVO, "worker", model, "--port", 0, "--dtype", "float32", *flags)
         workers = [
@@ -61,7 +64,9 @@ def start_pair(model, *flags, is_proxied=True, access=(), own=((), ())):
         for proxy, address in zip(proxies, addresses, strict=True):
             proxy.address = proxy.address if is_proxied else address
         first, second = (proxy.address for proxy in proxies)
-        scheduler = stack.enter_context(start_scheduler(first, "--worker-address", second, *access))
+        scheduler = stack.enter_context(
+            start_scheduler(first, "--worker-address", second, *access, *planning)
+        )
         # On a GPU they compile kernels first.
         wait_for(
             lambda: all(READY_PREFIX in w.output or w.process.poll() for w in workers),
