@@ -86,13 +86,8 @@ class EncoderPass:
         shapes = encoder_graph_shapes(self._limits, self._attention, input_tokens)
         self._buffer.clear()
         passes = {it: partial(self._launch, it, {}) for it in sorted(shapes, reverse=True)}
-
-        def prepare(shape: StepShape) -> None:
-            # cuBLAS may allocate for a new size, which a capture forbids.
-            if not shape.has_adapters:
-                self._launch(shape, {})
-
-        replays = cuda_graphs.capture(passes, prepare, pool)
+        # Each runs once first, since cuBLAS may allocate for a new size and capture forbids it.
+        replays = cuda_graphs.capture(passes, lambda shape: passes[shape](), pool)
         self._replays = {shape: replays[shape] for shape in shapes}
         return len(shapes)
 
