@@ -86,8 +86,9 @@ class _BoundAdapters:
         return self._add(self._layers[layer], x, y, is_x_ready, activation)
 
     def norm_changes(self, norm: Adaptable) -> NormChanges | None:
-        layer = self._layers.get(norm)
-        return layer and NormChanges(self._pool, layer.first_module, self._buffer.norm_slots)
+        if (layer := self._layers.get(norm)) is None:
+            return None
+        return NormChanges(self._pool, layer.first_module, self._buffer.norm_slots)
 
     def routed(self, routing: SortedRouting) -> "_BoundAdapters":
         batch = route_lora(self._pool, self._buffer.adapter_slots, routing)

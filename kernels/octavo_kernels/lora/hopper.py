@@ -93,16 +93,16 @@ class _Work(NamedTuple):
     """The arguments that all the kernels have."""
 
     shrunk_ptr: gl.tensor  # float32 [rows, parts, splits, rank_stride]
+    first_module: gl.tensor
+    num_parts: gl.tensor
+    rank_stride: gl.tensor
+    table_stride: gl.tensor
     pages_ptr: gl.tensor
     page_tables_ptr: gl.tensor
     directory_ptr: gl.tensor
     num_tiles_ptr: gl.tensor
     tiles_ptr: gl.tensor
     members_ptr: gl.tensor
-    first_module: gl.tensor
-    num_parts: gl.tensor
-    rank_stride: gl.tensor
-    table_stride: gl.tensor
 
 
 class _Tile(NamedTuple):
@@ -115,11 +115,11 @@ class _Module(NamedTuple):
     """One adapter's module, which is one part of the layer."""
 
     part: gl.tensor
+    page_table_ptr: gl.tensor
     rank: gl.tensor
     first_a: gl.tensor
     first_b: gl.tensor
     gain: gl.tensor
-    page_table_ptr: gl.tensor
 
 
 class _Outputs(NamedTuple):
@@ -184,7 +184,7 @@ def _load_tile(work: _Work, number: gl.tensor, is_there: gl.tensor) -> _Tile:
 @gluon.jit
 def _load_module(work: _Work, tile: _Tile, part: gl.tensor, S: gl.constexpr) -> _Module:
     entry = load_entry(work.directory_ptr, tile.slot, work.first_module + part, S.modules)
-    return _Module(part, *entry, work.page_tables_ptr + tile.slot * work.table_stride)
+    return _Module(part, work.page_tables_ptr + tile.slot * work.table_stride, *entry)
 
 
 @gluon.jit
@@ -269,7 +269,8 @@ def _shrink_group(
     a_ptrs = work.pages_ptr + a_rows[None, :, None] + a_inputs
     x_ptrs = x_ptr + x_rows.to(gl.int64)[None, None, :] * S.inputs + x_inputs
 
-    a, x = (), ()
+    a: gl.tuple = ()
+    x: gl.tuple = ()
     for i in gl.static_range(min(S.rounds_ahead, ROUNDS)):
         a += (_load_round(a_ptrs, is_rank, a_inputs, i, S, "evict_first"),)
     if not IS_X_READY:
@@ -382,7 +383,11 @@ def _multiply_ranks(
     RANKS: gl.constexpr,
 ) -> Any:
     """Does the work of `_multiply` for each module's first RANKS ranks."""
-    places, bs, ys, shrunks, sums = (), (), (), (), ()
+    places: gl.tuple = ()
+    bs: gl.tuple = ()
+    ys: gl.tuple = ()
+    shrunks: gl.tuple = ()
+    sums: gl.tuple = ()
     for i in gl.static_range(len(modules)):
         places += (_find_shrunk(work, block.tile, modules[i], 0, S, RANKS),)
         bs += (_load_b(work, modules[i], block.outputs, 0, S, RANKS),)
@@ -471,7 +476,8 @@ def _expand(
     module = _load_module(work, tile, outputs.part, S)
     if is_gated(KIND):
         up = _load_module(work, tile, outputs.part + 1, S)
-        modules, rank = (module, up), gl.maximum(module.rank, up.rank)
+        modules: gl.tuple = (module, up)
+        rank = gl.maximum(module.rank, up.rank)
     else:
         modules, rank = (module,), module.rank
     if (rank > 0) | (module.gain >= 0) | is_gated(KIND):
@@ -486,7 +492,7 @@ def _expand(
             own_ptrs, is_counting = counters_ptr + outputs.part + threads, threads < 1
             counts = gl.atomic_add(own_ptrs, gl.full_like(threads, 1), is_counting, sem="relaxed")
             gdc_wait()
-        results = ()
+        results: gl.tuple = ()
         for i in gl.static_range(len(modules)):
             total = sums[i]
             if counters_ptr is not None:
@@ -523,7 +529,7 @@ def _shrink_kernel(
     IS_X_READY: gl.constexpr,
 ) -> None:
     S: gl.constexpr = _sizes(SIZES)
-    work = _Work(shrunk_ptr, *tables, first_module, num_parts, rank_stride, table_stride)
+    work = _Work(shrunk_ptr, first_module, num_parts, rank_stride, table_stride, *tables)
     gdc_launch_dependents()
     part, split = gl.program_id(0) // S.splits, gl.program_id(0) % S.splits
     # The first tile is loaded beside the count, and not after it. Invariants stay in the loop,
@@ -554,7 +560,7 @@ def _expand_kernel(
     KIND: gl.constexpr,
 ) -> None:
     S: gl.constexpr = _sizes(SIZES)
-    work = _Work(shrunk_ptr, *tables, first_module, num_parts, rank_stride, table_stride)
+    work = _Work(shrunk_ptr, first_module, num_parts, rank_stride, table_stride, *tables)
     gdc_launch_dependents()
     tile = _load_tile(work, gl.program_id(1), True)
     num_tiles = load_index(work.num_tiles_ptr, True, 0)
@@ -586,7 +592,7 @@ def _fused_kernel(
     The shrink's programs come first. Programs start in order, so none waits for a later one.
     """
     S: gl.constexpr = _sizes(SIZES)
-    work = _Work(shrunk_ptr, *tables, first_module, num_parts, rank_stride, table_stride)
+    work = _Work(shrunk_ptr, first_module, num_parts, rank_stride, table_stride, *tables)
     gdc_launch_dependents()
     tile = _load_tile(work, gl.program_id(0), True)
     num_tiles = load_index(work.num_tiles_ptr, True, 0)
