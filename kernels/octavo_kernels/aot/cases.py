@@ -445,9 +445,11 @@ def _expert_lora(dtype: torch.dtype) -> None:
 def _lora(dtype: torch.dtype) -> None:
     add = lora.bind_lora(LoraBatch(_lora_pool(dtype), _ints(1), _ints(1024, 4), _ints(1024)))
     qkv = LoraLayer(1, _HIDDEN, (4096, 1024, 1024), 256, _empty(dtype, 6144))
-    for shape in LORA_TILE_SHAPES:
-        num_tokens = min(shape.max_tokens, _STEP_TOKENS)
-        add(qkv, _empty(dtype, num_tokens, _HIDDEN), _empty(dtype, num_tokens, 6144))
+    gate_up = LoraLayer(5, _HIDDEN, (3072, 3072), 256, None)
+    for num_tokens in (1, 256, *(min(it.max_tokens, _STEP_TOKENS) for it in LORA_TILE_SHAPES)):
+        x, y = _empty(dtype, num_tokens, _HIDDEN), _empty(dtype, num_tokens, 6144)
+        add(qkv, x, y, is_x_ready=num_tokens == 1)
+        add(gate_up, x, y, activation=SWIGLU)
     embedding = LoraLayer(0, _VOCAB, (_HIDDEN,), _HIDDEN, None)
     add(embedding, _ints(_SLOTS), x := _empty(dtype, _SLOTS, _HIDDEN))
     changes, weight = NormChanges(_lora_pool(dtype), 225, _ints(_SLOTS)), _empty(dtype, _HIDDEN)

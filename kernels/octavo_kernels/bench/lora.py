@@ -8,8 +8,8 @@ from torch import Tensor
 
 from octavo_kernels.bench.case import Call, Case, Setup, Work
 from octavo_kernels.lora import bind_lora
-from octavo_kernels.lora.tiles import plan_lora_tiles
-from octavo_kernels.runtime.tensors import PADDING, AddLora, LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.lora.tiles import AddLora, plan_lora_tiles
+from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer, LoraPool
 
 # These are the `adapters` workload's, on a worker with default settings.
 _RANKS = (8, 16, 32, 64)

@@ -11,9 +11,9 @@ from torch import Tensor
 from octavo_kernels.elementwise.activation import activate
 from octavo_kernels.elementwise.activation_kinds import GEGLU, SWIGLU, Activation
 from octavo_kernels.lora import hopper, portable
-from octavo_kernels.lora.tiles import RoutedLoraBatch
+from octavo_kernels.lora.tiles import AddLora, RoutedLoraBatch
 from octavo_kernels.runtime.hardware import MAX_MATVEC_TOKENS
-from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer
+from octavo_kernels.runtime.tensors import LoraBatch, LoraLayer
 
 
 def _is_worth_fusing(

@@ -1,10 +1,13 @@
 """Groups a step's tokens by adapter and cuts the groups into tiles, on the host."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.runtime.tensors import PADDING, LoraBatch, LoraLayer
 
 Ints = NDArray[np.int32]
@@ -13,6 +16,19 @@ Ints = NDArray[np.int32]
 _SPARE_TILES, _SPARE_ROUTED_TILES = 32, 256
 # Layers with up to this many modules share one compiled kernel.
 _USUAL_PARTS = 4
+
+
+class AddLora(Protocol):
+    """The function that `bind_lora` returns, whose reference describes it."""
+
+    def __call__(
+        self,
+        layer: LoraLayer,
+        x: Tensor,
+        y: Tensor,
+        is_x_ready: bool = False,
+        activation: Activation | None = None,
+    ) -> Tensor: ...
 
 
 class RoutedLoraBatch(LoraBatch):

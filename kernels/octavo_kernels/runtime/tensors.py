@@ -10,8 +10,6 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from octavo_kernels.elementwise.activation_kinds import Activation
-
 PADDING = -1
 TILE_WORDS = 7
 # A tree of drafts has at most this many nodes, including its root.
@@ -240,14 +238,3 @@ class NormChanges:
     pool: LoraPool
     module: int
     adapter_slots: Tensor  # [rows], or PADDING for a row that keeps the base model's norms
-
-
-class AddLora(Protocol):
-    def __call__(
-        self,
-        layer: LoraLayer,
-        x: Tensor,
-        y: Tensor,
-        is_x_ready: bool = False,
-        activation: Activation | None = None,
-    ) -> Tensor: ...

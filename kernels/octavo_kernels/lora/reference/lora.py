@@ -7,7 +7,8 @@ from torch import Tensor
 
 from octavo_kernels.elementwise.activation_kinds import Activation
 from octavo_kernels.elementwise.reference.activation import activate
-from octavo_kernels.runtime.tensors import AddLora, LoraBatch, LoraLayer, LoraPool
+from octavo_kernels.lora.tiles import AddLora
+from octavo_kernels.runtime.tensors import LoraBatch, LoraLayer, LoraPool
 
 
 def read_vectors(pool: LoraPool, slot: int, first: int, count: int, width: int) -> Tensor:
