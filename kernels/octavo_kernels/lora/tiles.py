@@ -56,7 +56,7 @@ class LoraTileShape:
     expand_registers: int | None = None  # A limit lets more programs share an SM.
 
 
-# These were tuned on Hopper, fit in 72 KiB of shared memory, and are in order of token count.
+# These were tuned on Hopper, fit in 80 KiB of shared memory, and are in order of token count.
 LORA_TILE_SHAPES = (
     LoraTileShape(64, 8, 16, 256, 8, 4, 3, 128, (16, 32, 64), 3),
     LoraTileShape(2048, 16, 16, 128, 4, 1, 4, 128, (16, 32, 64), 3, expand_registers=128),
