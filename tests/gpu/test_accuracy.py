@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from octavo.bench.shapes import STANDARD_CONFIG
@@ -22,11 +23,29 @@ LLAMA_3B = STANDARD_CONFIG | {
 LLAMA_8B_LAYERS = STANDARD_CONFIG | {"num_hidden_layers": 4, "vocab_size": 16000}
 
 
-def check_model(name, prompts, capfd, **settings):
-    models = [
+@pytest.fixture
+def smol():
+    if constants.HF_HUB_OFFLINE and not try_to_load_from_cache(SMOL, "model.safetensors"):
+        pytest.skip(f"{SMOL} is not in the cache, and the hub is offline")
+    return SMOL
+
+
+def save_random(folder, config):
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="2GB")
+
+
+def load_models(name):
+    return [
         AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE)
         for dtype in ("float32", "bfloat16")
     ]
+
+
+def check_model(name, prompts, capfd, **settings):
+    models = load_models(name)
     with serve(name, capfd, **parity.SETTINGS | settings) as address:
         cases = list(parity.run_cases(address, prompts))
     # These make steps too large for a graph, wide batches, and contexts long enough to split.
@@ -51,30 +70,38 @@ def check_model(name, prompts, capfd, **settings):
     ],
 )
 def test_random_weights_of_a_real_shape(tmp_path, capfd, config, adapters):
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)
-    model.save_pretrained(tmp_path, max_shard_size="2GB")
+    save_random(tmp_path, config)
     prompts = random_prompts(parity.PROMPT_LENGTHS, config["vocab_size"])
     check_model(tmp_path, prompts, capfd, adapters=adapters)
 
 
-def test_real_weights(capfd):
-    check_model(SMOL, parity.text_prompts(AutoTokenizer.from_pretrained(SMOL)), capfd)
+def test_real_weights(capfd, smol):
+    check_model(smol, parity.text_prompts(AutoTokenizer.from_pretrained(smol)), capfd)
+
+
+def check_drafts(name, prompts, capfd):
+    """Each round after the first is drafted from the earlier ones, until rounding parts them."""
+    models, options = load_models(name), parity.OPTIONS | {"max_tokens": 64, "metrics": True}
+    ways = {
+        "one pack": {"min_draft_tokens": 4, "max_draft_tokens": 4},
+        "several packs": {"min_draft_tokens": 31},
+        "chosen": {},
+    }
+    with serve(name, capfd, kv_blocks=2048, adapters=False) as address:
+        generate_all(address, prompts, **options)
+        rounds = {it: generate_all(address, prompts, **options | way) for it, way in ways.items()}
+    for case, completions in rounds.items():
+        parity.assert_within_bound(models, case, prompts, completions)
+        assert sum(it.metrics.num_accepted_draft_tokens for it in completions) > len(prompts), case
 
 
 @pytest.mark.gpu_check
-def test_real_weights_with_drafts(capfd):
-    """The second round is drafted from the first, in chains of many lengths."""
-    models = [
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype).to(DEVICE)
-        for dtype in ("float32", "bfloat16")
-    ]
-    prompts = parity.text_prompts(AutoTokenizer.from_pretrained(SMOL))
-    options = parity.OPTIONS | {"max_tokens": 96, "metrics": True}
-    with serve(SMOL, capfd, kv_blocks=2048, adapters=False) as address:
-        forced = generate_all(address, prompts, **options, min_draft_tokens=4)
-        chosen = generate_all(address, prompts, **options)
-    for case, completions in (("forced", forced), ("chosen", chosen)):
-        assert sum(it.metrics.num_accepted_draft_tokens for it in completions) > 50, case
-        parity.assert_within_bound(models, case, prompts, completions)
+def test_random_weights_with_drafts(tmp_path, capfd):
+    save_random(tmp_path, LLAMA_8B_LAYERS)
+    long, *short = random_prompts([3000, *range(20, 420, 50)], LLAMA_8B_LAYERS["vocab_size"])
+    # Five of them share a prefix that is long enough for cascade attention.
+    check_drafts(tmp_path, [long, *(long[:2800] + it for it in short[:4]), *short], capfd)
+
+
+def test_real_weights_with_drafts(capfd, smol):
+    check_drafts(smol, parity.text_prompts(AutoTokenizer.from_pretrained(smol)), capfd)

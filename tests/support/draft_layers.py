@@ -77,7 +77,9 @@ class Mtp:
         self._parts = _randomize(nn.ModuleList(parts))
 
         longer.save_pretrained(folder)
-        byte_tokenizer().save_pretrained(folder)
+        # A server picks no id that the tokenizer lacks, so a larger model goes without one.
+        if longer.config.get_text_config().vocab_size == len(tokenizer := byte_tokenizer()):
+            tokenizer.save_pretrained(folder)
         tensors, last = load_file(folder / "model.safetensors"), f"layers.{number}."
         prefix, names = ("mtp.", _QWEN_NAMES) if is_qwen else (f"model.{last}", _DEEPSEEK_NAMES)
         for name in [name for name in tensors if is_qwen and last in name]:
