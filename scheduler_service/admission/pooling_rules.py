@@ -15,10 +15,7 @@ _FIELDS = {
     *("stream_id", "pooling", "kv_cache"),
 }
 _FIELDS_WITHIN = {
-    "output": {
-        *("encoder_output", "embedding", "scores"),
-        *("metrics", "acknowledge", "skip_partial_beams"),
-    },
+    "output": {"encoder_output", "embedding", "scores", "metrics", "acknowledge", "in_bulk"},
     "kv_cache": {"cache_salt"},
     "encoder": {"prompt", "output_len", "language_adapter", "language_adapter_uid", "truncate"},
 }

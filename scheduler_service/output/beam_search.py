@@ -61,7 +61,7 @@ class BeamSearch(Decoding):
     ) -> None:
         super().__init__(logits)
         config = request.sampling
-        self._skips_partial_beams = request.output.skip_partial_beams
+        self._skips_partial_beams = request.output.in_bulk
         self._width = beam_width(config)
         self._widths = list(config.beam_widths) or [self._width]
         self._num_returned = config.num_sequences or self._width

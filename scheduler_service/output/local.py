@@ -25,6 +25,9 @@ from scheduler_service.output.sequence_output import Output, bytes_per_token
 if TYPE_CHECKING:
     from scheduler_service.output.request_state import RequestState
 
+# With `output.in_bulk`, tokens gather for this many steps. A failover computes them again.
+_BULK_STEPS = 32
+
 
 class LocalRequest:
     """Queues a request's sequences, and turns the rows of each step's result into its output.
@@ -42,6 +45,8 @@ class LocalRequest:
         self.context_phase_params: request_pb2.ContextPhaseParams | None = None
         self._state = state
         self._token_bytes = bytes_per_token(state.request.output)
+        # After the first token, the client is woken once in this many yields of tokens.
+        self._yields_per_response = _yields_per_response(state.request)
         self._decoding: Decoding | None = None
         self._prompt_scores: PromptScores | None = None
         self._kv_result: kv_pb2.KvCacheResult | None = None
@@ -118,7 +123,8 @@ class LocalRequest:
         steady = None if extras else self._steady
         if steady and len(token_ids) == 1 and steady.push_plain(token_ids[0]):
             state.timeline.note_tokens(1, step_number, now)
-            return state.on_output()
+            is_due = (state.timeline.num_yields - 1) % self._yields_per_response == 0
+            return state.on_output() if is_due else None
         # An earlier row of the step may have ended the request.
         if decoding is None or sequence not in decoding.live:
             return None
@@ -149,6 +155,9 @@ class LocalRequest:
         if extras and state.logits.chunks and sequence in decoding.live:
             self._queues.hold(sequence)
             self._held_for_reader.append(sequence)
+        goes_on = token_ids and sequence in decoding.live
+        if goes_on and (state.timeline.num_yields - 1) % self._yields_per_response:
+            return None
         return state.on_output()
 
     def move(self, response: pb.GenerateResponse, max_bytes: int) -> int:
@@ -314,6 +323,13 @@ class LocalRequest:
         is_raw = request.pooling.raw_scores
         scores, labels = labelled_scores(values, config, self.first.adapter, is_raw)
         return Pooled(scores=scores, labels=labels)
+
+
+def _yields_per_response(request: request_pb2.GenerateRequest) -> int:
+    # Logits cannot gather, since their sequence waits for the client. A beam search decides itself.
+    if not request.output.in_bulk or has_logits(request) or beam_width(request.sampling):
+        return 1
+    return _BULK_STEPS * max(request.sampling.num_sequences, 1)
 
 
 def _has_more_than_tokens(request: request_pb2.GenerateRequest) -> bool:

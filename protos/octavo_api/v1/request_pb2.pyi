@@ -626,7 +626,7 @@ class OutputConfig(_message.Message):
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
-    SKIP_PARTIAL_BEAMS_FIELD_NUMBER: _builtins.int
+    IN_BULK_FIELD_NUMBER: _builtins.int
     logprobs: _builtins.bool
     """The log-probability of each generated token, and their sum."""
     top_logprobs: _builtins.int
@@ -661,9 +661,9 @@ class OutputConfig(_message.Message):
     """
     scores: _builtins.bool
     """A classification head's score for each label. The request generates nothing."""
-    skip_partial_beams: _builtins.bool
-    """A stream has a beam search's beams only after their first token and at their end, and not
-    after every token.
+    in_bulk: _builtins.bool
+    """For a client that reads only the whole result. After the first token, a stream has its tokens
+    only 32 steps at a time and at the end, and its beams only at the end. Not with logits.
     """
     @_builtins.property
     def shown_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -687,11 +687,11 @@ class OutputConfig(_message.Message):
         keep_special_tokens: _builtins.bool = ...,
         include_stop: _builtins.bool = ...,
         scores: _builtins.bool = ...,
-        skip_partial_beams: _builtins.bool = ...,
+        in_bulk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "scores", b"scores", "shown_token_ids", b"shown_token_ids", "skip_partial_beams", b"skip_partial_beams", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "context_logits", b"context_logits", "embedding", b"embedding", "encoder_output", b"encoder_output", "generation_logits", b"generation_logits", "in_bulk", b"in_bulk", "include_stop", b"include_stop", "keep_special_tokens", b"keep_special_tokens", "logprobs", b"logprobs", "metrics", b"metrics", "normalize_logprobs", b"normalize_logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "scores", b"scores", "shown_token_ids", b"shown_token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

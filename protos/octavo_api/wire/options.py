@@ -212,7 +212,7 @@ _BEAM_SEARCH = (
 
 _OUTPUT = (
     *map(Option, ("output.logprobs", "output.prompt_token_ids", "output.shown_token_ids")),
-    *map(Option, ("output.metrics", "output.acknowledge", "output.skip_partial_beams")),
+    *map(Option, ("output.metrics", "output.acknowledge", "output.in_bulk")),
     *map(Option, ("output.keep_special_tokens", "output.include_stop")),
     # ContextPhaseParams has no room for the first token's values of these two.
     Option(

@@ -73,7 +73,7 @@ def test_edits_and_outputs_read_nothing_back(monkeypatch):
     with OneDevice():
         run_ops(ops, logits_op.SamplingStep(logits, ints, tables, step, {}), rows)
         step.add_prompt_scores(rows, logits.new_empty(10, VOCAB), tables.sequences)
-    assert len(copied) == 19
+    assert len(copied) == 16
 
 
 @pytest.mark.parametrize("width", [300, 128 * 40, 128 * 40 + 77])

@@ -175,6 +175,12 @@ def test_a_stream_shows_whole_beams_as_they_stand(roomy):
     assert completion.usage.num_output_tokens == 4 * 10
 
 
+def test_a_stream_in_bulk_has_only_the_first_beams_and_the_last(roomy):
+    pending = roomy.start(PROMPT, **BASE, in_bulk=True)
+    assert_beams(pending.result(), their_beams(roomy.model, PROMPT, BASE))
+    assert len(pending.responses) <= 2
+
+
 @pytest.mark.parametrize("server", ["roomy", "tight"])
 def test_each_beam_has_its_own_logprobs_and_logits(request, server):
     served = request.getfixturevalue(server)

@@ -41,8 +41,8 @@ class Worker:
                 self.core.finish_step(self.batch.run(step.message))
 
 
-def make_request(max_tokens):
-    request = GenerateRequest(sampling={"temperature": 0})
+def make_request(max_tokens, **output):
+    request = GenerateRequest(sampling={"temperature": 0}, output=output)
     prompt, max_len = array("i", PROMPT), len(PROMPT) + max_tokens
     first = make_engine_request(request, prompt, max_len, None, MODEL, True, 0).first
     return RequestState(request, MODEL, lambda: None, Backlog(0)), first
@@ -75,6 +75,17 @@ def test_a_request_gets_its_tokens_and_times_and_is_then_forgotten():
     times, counters = state.timeline, worker.core.counters
     assert (times.first_scheduled_time, times.first_token_time) == (100, 101)
     assert (counters.num_steps, counters.num_step_tokens, counters.num_new_tokens) == (5, 44, 5)
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_output_in_bulk_comes_at_the_first_token_every_32_steps_and_at_the_end(logprobs):
+    worker, (state, first), pieces = Worker(), make_request(70, in_bulk=True, logprobs=logprobs), []
+    state.on_output = lambda: pieces.append(output_of(state))
+    worker.add(state, first)
+    worker.core.start_request(state.stats)
+    worker.run()
+    assert list(map(len, pieces)) == [1, 32, 32, 5]
+    assert [token_id for piece in pieces for token_id in piece] == expected(70)
 
 
 def test_a_request_that_ends_while_its_inputs_load_is_never_scheduled():

@@ -90,7 +90,7 @@ class AsyncClient:
         request = build_request(prompt, options, self._tenant)
         # Only a streamed request can resume from the tokens that a lost scheduler had sent.
         if needs_streaming(request) or self._servers.resume_seconds:
-            options["skip_partial_beams"] = True
+            options["in_bulk"] = True
             async with aclosing(self.stream(prompt, timeout=timeout, **options)) as pieces:
                 return Completion.join([piece async for piece in pieces])
         response = await self._call(lambda stub: stub.Generate(request, timeout=timeout))

@@ -43,7 +43,7 @@ class Multiplexer:
         **options: Unpack[Options],
     ) -> Completion:
         """Returns the whole completion of a prompt. The arguments are those of `stream`."""
-        options["skip_partial_beams"] = True
+        options["in_bulk"] = True
         pieces = self.stream(prompt, logits_callback=logits_callback, **options)
         async with aclosing(pieces):
             return Completion.join([piece async for piece in pieces])

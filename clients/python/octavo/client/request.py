@@ -66,7 +66,7 @@ class Options(TypedDict, total=False):
     shown_token_ids: Sequence[int]
     keep_special_tokens: bool
     include_stop: bool
-    skip_partial_beams: bool
+    in_bulk: bool
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     metrics: bool

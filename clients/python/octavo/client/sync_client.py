@@ -95,7 +95,7 @@ class Client:
         request = build_request(prompt, options, self._tenant)
         # Only a streamed request can resume from the tokens that a lost scheduler had sent.
         if needs_streaming(request) or self._servers.resume_seconds:
-            options["skip_partial_beams"] = True
+            options["in_bulk"] = True
             return Completion.join(list(self.stream(prompt, timeout=timeout, **options)))
         response = self._call(lambda stub: stub.Generate(request, timeout=timeout))
         return Completion.join(Completion.split(response))

@@ -128,7 +128,7 @@ def _output(request: Request, config: ExecutorConfig) -> dict[str, Any]:
         "generation_logits": output.return_generation_logits,
         "encoder_output": output.return_encoder_output,
         "metrics": output.return_perf_metrics,
-        "skip_partial_beams": not request.streaming,
+        "in_bulk": not request.streaming,
     }
 
 

@@ -126,6 +126,8 @@ class Exchange:
         self._tags: list[int] = []
         # The handler of a request that is not streamed is woken only at the end.
         self._is_streamed = requests[0].output.acknowledge
+        for prompt in self.prompts:
+            prompt.request.output.in_bulk = prompt.is_beam_search or not self._is_streamed
 
     def __enter__(self) -> Self:
         try:

@@ -62,7 +62,6 @@ class ChoicesOperation(TextOperation):
         self._created = int(time.time())
         request.output.prompt_token_ids = body.return_token_ids
         _set_beam_search(request.sampling, body)
-        request.output.skip_partial_beams = True
         self._pins = bool(body.pin_ms)
         if body.pin_ms:
             request.kv_cache.pin_ms = body.pin_ms
