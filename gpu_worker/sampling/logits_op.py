@@ -49,9 +49,12 @@ class Scores:
     def ban(self, cells: Tensor) -> None:
         self.cells.index_fill_(0, cells.flatten(), -torch.inf)
 
-    def sanitize(self, row: int) -> None:
-        """Makes a row that other code wrote safe to sample from. A NaN bans its token."""
-        self.matrix[row].nan_to_num_(-torch.inf, neginf=-torch.inf).clamp_(max=_MAX_SCORE)
+    def sanitize(self, rows: list[int]) -> None:
+        """Makes rows that other code wrote safe to sample from. A NaN bans its token."""
+        # Neighbouring rows are edited together, so that a full batch takes only two kernels.
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
+            own = self.matrix[run[0] : run[-1] + 1]
+            own.nan_to_num_(-torch.inf, neginf=-torch.inf).clamp_(max=_MAX_SCORE)
 
 
 class SamplingStep:

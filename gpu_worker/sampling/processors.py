@@ -67,8 +67,7 @@ class Processors(LogitsOp):
                     logger.exception("logits processor %s failed", name)
                     cause = f"logits processor {name} raised {type(error).__name__}: {error}"
                     step.outputs.add_errors({row.row: cause for row in some})
-        for row in rows:
-            scores.sanitize(row.row)
+        scores.sanitize([row.row for row in rows])
 
 
 class LogitsCallback(LogitsOp):
@@ -84,9 +83,9 @@ class LogitsCallback(LogitsOp):
         scores = step.edit()
         for row in rows:
             scores.matrix[row.row] = upload(row.options.edited_logits, step.device)
-            scores.sanitize(row.row)
             # They serve for one token. A mere slice would keep their memory.
             row.options.edited_logits = row.options.edited_logits[:0].copy()
+        scores.sanitize([row.row for row in rows])
 
 
 def _load(name: str, path: str) -> Callable[..., object]:
@@ -105,7 +104,7 @@ def _call(
     asked = [row.options.asked for row in rows]
     columns: list[Any] = [
         [options.request_number for options in asked],
-        [scores[row.row][None, None] for row in rows],
+        [scores[None, row.row : row.row + 1] for row in rows],
         [[row.options.token_ids[:]] for row in rows],
         [options.client_id if options.HasField("client_id") else None for options in asked],
     ]

@@ -26,18 +26,20 @@ def test_scores_are_transformers_along_sampled_outputs(prompt, latest_start, dev
     ours = Timestamps(Config(rules), VOCAB_SIZE)
     ban = SuppressTokensLogitsProcessor(rules["suppress_tokens"])
     theirs = WhisperTimeStampLogitsProcessor(GenerationConfig(**rules), len(prompt))
-    endings = set()
+    endings, rows = set(), []
     for _ in range(10):
         ids = list(prompt)
         while ids[-1] != END_ID and len(ids) < 30:
             # Early times are the likelier, so that an output has several.
             logits = 2 * torch.randn(1, VOCAB_SIZE) - (torch.arange(VOCAB_SIZE) - 30).relu() / 8
             expected = theirs(torch.tensor([ids]), ban(None, logits))
-            ours(1, (logits := logits.to(device))[None], [ids], None, None)
-            assert torch.equal(logits.cpu(), expected)
+            rows.append((logits.to(device)[None], [ids[:]], expected))
             ids.append(int(expected.softmax(1).multinomial(1)))
             endings.add(tuple(i > NO_TIMES_ID for i in ids[-2:]))
     assert len(endings) == 4
+    logits, token_ids, expected = map(list, zip(*rows, strict=True))
+    ours([1] * len(rows), logits, token_ids, None, None)
+    assert torch.equal(torch.cat(logits)[:, 0].cpu(), torch.cat(expected))
 
 
 @pytest.mark.parametrize("change", [{"suppress_tokens": "-1"}, {"max_initial_timestamp_index": -1}])
