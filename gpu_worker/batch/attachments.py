@@ -171,9 +171,7 @@ class AttachmentReader:
     async def _read_images(self, request: worker_pb2.AttachRequest, attachment: Attachment) -> None:
         spec = self._vision_spec()
         _require(spec.is_loaded, "prompt.chat")
-        attachment.pieces = await self._images.read(
-            request.images, request.piece_starts, spec.images, request.tenant
-        )
+        attachment.pieces = await self._images.read(request, spec.images)
         if spec.mrope_axes and (rope := self._spec.layer_ropes[0]):
             attachment.rotations = await asyncio.to_thread(
                 Rotations.of, attachment.pieces, rope, spec.mrope_axes

@@ -1,10 +1,12 @@
 """Preprocesses image files into the patches that a vision encoder reads, off the step path."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from octavo_api.media.image_files import MAX_DECODING_BYTES, ImageFile
 from octavo_api.media.image_layout import Layout, Size, layout_of
 from octavo_api.runtime.fair_budget import FairBudget
 from octavo_api.v1.executor_pb2 import ImageConfig
+from octavo_api.v1.worker_pb2 import AttachRequest
 
 # The budget leaves room for small images beside the largest one that is allowed.
 DECODING_BUDGET_BYTES = MAX_DECODING_BYTES + (64 << 20)
@@ -24,6 +27,13 @@ _BYTES_PER_THREAD = DECODING_BUDGET_BYTES // _NUM_THREADS
 # glibc keeps the memory that a thread frees for that thread, outside the budget, until trimmed.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 _TRIM_ABOVE_BYTES = 8 << 20
+# This holds about 90 images of a million pixels.
+_MAX_RECENT_BYTES = 256 << 20
+# An entry's key and bookkeeping take about this much.
+_ENTRY_BYTES = 1 << 10
+
+# These are the patches of each of an image's pieces.
+_Decoded = list[NDArray[np.uint8]]
 
 
 @dataclass(eq=False)
@@ -50,6 +60,35 @@ def token_order(grid: Size, merge_size: int) -> NDArray[np.int64]:
     return np.stack((rows * merge_size + down, columns * merge_size + across), -1).reshape(-1, 2)
 
 
+class _RecentImages:
+    """An LRU cache of decoded images, since each turn of a chat sends all its images again."""
+
+    def __init__(self) -> None:
+        self._images: OrderedDict[bytes, _Decoded] = OrderedDict()
+        self._num_bytes = 0
+
+    @staticmethod
+    def key(request: AttachRequest, data: bytes) -> bytes:
+        """Tenants and salts share nothing, or a quick answer would tell what another has sent."""
+        parts = (request.tenant.encode(), request.cache_salt.encode(), data)
+        return sha256(b"".join(sha256(part).digest() for part in parts)).digest()
+
+    def get(self, key: bytes) -> _Decoded | None:
+        if pieces := self._images.get(key):
+            self._images.move_to_end(key)
+        return pieces
+
+    def put(self, key: bytes, pieces: _Decoded) -> None:
+        if self._images.setdefault(key, pieces) is pieces:
+            self._num_bytes += _size(pieces)
+        while self._num_bytes > _MAX_RECENT_BYTES:
+            self._num_bytes -= _size(self._images.popitem(last=False)[1])
+
+
+def _size(pieces: _Decoded) -> int:
+    return _ENTRY_BYTES + sum(patches.nbytes for patches in pieces)
+
+
 class ImagePreprocessor:
     """Decodes and resizes images on threads, within a memory budget that tenants share."""
 
@@ -57,23 +96,27 @@ class ImagePreprocessor:
         self._max_model_len = max_model_len
         self._budget = FairBudget(DECODING_BUDGET_BYTES, DECODING_BUDGET_BYTES // 2)
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "image")
+        self._recent = _RecentImages()
 
-    async def read(
-        self, images: Sequence[bytes], starts: Sequence[int], config: ImageConfig, tenant: str
-    ) -> list[Piece]:
+    async def read(self, request: AttachRequest, config: ImageConfig) -> list[Piece]:
         """Queues each image separately, so other tenants and a cancellation can come between."""
-        run, threads = self._budget.run, self._threads
-        measure = partial(self._measure, images, starts, config)
+        run, threads = partial(self._budget.run, request.tenant), self._threads
+        starts = request.piece_starts
+        measure = partial(self._measure, request, config)
         decoded = []
-        for file, layout in await run(tenant, _BYTES_PER_THREAD, threads, measure):
-            num_bytes = max(layout.peak_bytes, _BYTES_PER_THREAD)
-            pieces = await run(tenant, num_bytes, threads, partial(_decode, file, layout, config))
+        for file, layout, key in await run(_BYTES_PER_THREAD, threads, measure):
+            if not (pieces := self._recent.get(key)):
+                num_bytes = max(layout.peak_bytes, _BYTES_PER_THREAD)
+                pieces = await run(num_bytes, threads, partial(_decode, file, layout, config))
+                self._recent.put(key, pieces)
             decoded += [(layout.grid, patches) for patches in pieces]
         return [Piece(start, *piece) for start, piece in zip(starts, decoded, strict=True)]
 
     def _measure(
-        self, images: Sequence[bytes], starts: Sequence[int], config: ImageConfig
-    ) -> list[tuple[ImageFile, Layout]]:
+        self, request: AttachRequest, config: ImageConfig
+    ) -> list[tuple[ImageFile, Layout, bytes]]:
+        """Returns each image's header, its layout and its key among the recent images."""
+        images, starts = request.images[:], request.piece_starts
         files = [ImageFile(data, number) for number, data in enumerate(images, 1)]
         layouts = [layout_of(file, config) for file in files]
         sizes = [it.piece_tokens for it in layouts for _ in range(it.num_pieces)]
@@ -81,10 +124,11 @@ class ImagePreprocessor:
         room = np.diff([0, *starts, self._max_model_len])
         if len(sizes) != len(starts) or min(room - [0, *sizes]) < 0:
             raise OctavoError.invalid("prompt.chat", "its images do not fit this worker's model")
-        return list(zip(files, layouts, strict=True))
+        keys = [self._recent.key(request, data) for data in images]
+        return list(zip(files, layouts, keys, strict=True))
 
 
-def _decode(file: ImageFile, layout: Layout, config: ImageConfig) -> list[NDArray[np.uint8]]:
+def _decode(file: ImageFile, layout: Layout, config: ImageConfig) -> _Decoded:
     try:
         return [_patches(it, layout.grid, config) for it in _cut(file, layout, config.resample)]
     finally:

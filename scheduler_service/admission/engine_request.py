@@ -124,7 +124,7 @@ def make_engine_request(
         first.has_host_chosen_tokens, first.max_steps_in_flight = True, 1
 
     active = active_options(request)
-    attachment = _attachment(active, request.tenant, media)
+    attachment = _attachment(active, request, media)
     if attachment and request.HasField("guide") and request.HasField("reasoning"):
         _let_reasoning_come_first(attachment.guide, request, token_ids, model)
     options, pooling = _options(active, request, model), model.config.pooling
@@ -212,7 +212,7 @@ def _options(
 
 
 def _attachment(
-    active: OptionValues, tenant: str, media: Media | None
+    active: OptionValues, request: pb.GenerateRequest, media: Media | None
 ) -> worker_pb2.AttachRequest | None:
     attachment = worker_pb2.AttachRequest(
         **{it.attached_as: it.convert(value) for it, value in active.items() if it.attached_as}
@@ -221,7 +221,7 @@ def _attachment(
         attachment.MergeFrom(media.attachment)
     if not attachment.ByteSize():
         return None
-    attachment.tenant = tenant
+    attachment.tenant, attachment.cache_salt = request.tenant, request.kv_cache.cache_salt
     return attachment
 
 

@@ -554,6 +554,7 @@ class AttachRequest(_message.Message):
     MROPE_POSITION_DELTAS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     fencing_token: _builtins.int
     """From the lease."""
     attachment_id: _builtins.int
@@ -576,6 +577,8 @@ class AttachRequest(_message.Message):
     """As in MultimodalInput."""
     tenant: _builtins.str
     """The tenant whose share of the worker's grammar compilers and image decoders this uses."""
+    cache_salt: _builtins.str
+    """Decoded images are reused only by requests with the same tenant and the same value here."""
     @_builtins.property
     def guide(self) -> _request_pb2.Guide:
         """The request's constraint for structured output."""
@@ -620,10 +623,11 @@ class AttachRequest(_message.Message):
         mrope_position_deltas: _builtins.int = ...,
         tenant: _builtins.str = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["guide", b"guide", "logit_bias", b"logit_bias"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "attachment_id", b"attachment_id", "bad_words", b"bad_words", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "images", b"images", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "piece_starts", b"piece_starts", "position_ids", b"position_ids", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "attachment_id", b"attachment_id", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "cross_attention_mask", b"cross_attention_mask", "draft_logits", b"draft_logits", "embedding_table", b"embedding_table", "encoder_features", b"encoder_features", "fencing_token", b"fencing_token", "guide", b"guide", "images", b"images", "logit_bias", b"logit_bias", "max_compile_seconds", b"max_compile_seconds", "mrope_position_deltas", b"mrope_position_deltas", "mrope_rotary_cos_sin", b"mrope_rotary_cos_sin", "piece_starts", b"piece_starts", "position_ids", b"position_ids", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""How tenants share the worker's image decoders."""
+"""How tenants share the worker's image decoders, and the images that those have decoded."""
 
 import asyncio
 import threading
@@ -60,3 +60,24 @@ def test_large_images_take_turns_hold_up_no_one_else_and_stop_when_abandoned(mon
     finally:
         may_end.set()
     assert len(started) == 1
+
+
+def test_a_recent_image_is_decoded_again_only_for_another_tenant_or_salt(monkeypatch):
+    decode, decoded = pieces._decode, []
+    monkeypatch.setattr(pieces, "_decode", lambda *given: decoded.append(1) or decode(*given))
+    monkeypatch.setattr(pieces, "_MAX_RECENT_BYTES", 4500)  # This is room for four.
+    preprocessor = pieces.ImagePreprocessor(64)
+
+    def read(*seeds, tenant="ab", salt=""):
+        images, starts = [png(9, 9, seed) for seed in seeds], range(len(seeds))
+        request = AttachRequest(tenant=tenant, cache_salt=salt, images=images, piece_starts=starts)
+        decoded.clear()
+        found = asyncio.run(preprocessor.read(request, CONFIG))
+        return len(decoded), [piece.patches.tolist() for piece in found]
+
+    count, (first, second) = read(1, 2)
+    assert count == 2 and first != second
+    assert read(2, 1) == (0, [second, first])
+    assert read(1, tenant="a", salt="b") == read(1, salt="b") == (1, [first])
+    assert read(1, 3)[0] == 1
+    assert read(1, 2) == (1, [first, second])

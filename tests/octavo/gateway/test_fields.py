@@ -133,7 +133,7 @@ def test_every_field_of_openais_sdk_has_been_classified(schema, params):
 def test_the_python_clients_options_are_read_or_refused_unless_they_change_no_answer():
     harmless = """request_id client_id metrics retention_ranges decode_retention pin_ms
         return_block_ids draft_token_ids draft_logits lookahead max_draft_tokens
-        min_draft_tokens"""
+        min_draft_tokens in_bulk"""
     # Each of these has an effect only beside an option that is refused.
     dependent = """top_p_min top_p_reset_id early_stopping diversity_rate extra_ids
         multimodal_positions multimodal_lengths multimodal_hashes context_phase_params
