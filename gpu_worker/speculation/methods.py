@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -35,8 +34,6 @@ _SUFFIX_DRAFTS = 31
 _LOOKAHEAD = (4, 3, 4)
 _WITH_WEIGHTS = ("draft-model", "medusa", "eagle")
 
-logger = logging.getLogger(__name__)
-
 
 def check_speculation(settings: WorkerSettings) -> None:
     """Refuse the settings that cannot work with any model, before one is loaded."""
@@ -66,6 +63,13 @@ def check_speculation(settings: WorkerSettings) -> None:
         read_tree("--" + name.replace("_", "-"), getattr(settings, name), MAX_DEPTH, None)
 
 
+def tries_mtp(settings: WorkerSettings, config: Config) -> bool:
+    """Say whether `auto` looks for an MTP layer, which would not be streamed like the others."""
+    is_wanted = settings.speculation == "auto" and not settings.random_weights
+    is_whole = settings.pp == 1 and settings.gpu_weights_percent == 1
+    return is_wanted and is_whole and has_mtp_loader(config)
+
+
 def load_method(
     settings: WorkerSettings,
     spec: ModelSpec,
@@ -73,13 +77,13 @@ def load_method(
     tokenizer_paths: list[Path],
     config: Config,
     open_weights: Callable[[], Weights],
+    with_mtp: bool,
 ) -> Method:
-    """The last two arguments are the served checkpoint's, which may have an MTP layer."""
+    """`config` and `open_weights` are the served checkpoint's. `with_mtp` is for `auto`."""
     method, most = settings.speculation, settings.max_draft_tokens
     load_mtp = partial(mtp_method, spec, model, config, open_weights)
     if method == "auto":
-        may_have_mtp = settings.pp == 1 and has_mtp_loader(config)
-        return _auto(settings, spec, load_mtp if may_have_mtp else None)
+        return _auto(settings, spec, load_mtp if with_mtp else None)
     if most and most > spec.max_drafts:
         raise StartupError(f"--max-draft-tokens {most}: this model's limit is {spec.max_drafts}")
     chain = SpeculationInfo(method=method, max_draft_tokens=most or _CHAIN_DRAFTS)
@@ -133,12 +137,8 @@ def _auto(
     suffix = _suffix(settings, spec)
     if not load_mtp:
         return suffix
-    try:
-        # --max-draft-tokens may be there to raise the suffix drafter's limit, which suits no layer.
-        own = load_mtp(min(suffix.max_suffix_drafts, DEFAULT_MTP_DRAFTS))
-    except StartupError as error:
-        logger.info("drafting with no MTP layer: %s", error)
-        return suffix
+    # --max-draft-tokens may be there to raise the suffix drafter's limit, which suits no layer.
+    own = load_mtp(min(suffix.max_suffix_drafts, DEFAULT_MTP_DRAFTS))
     own.info.method = "suffix+mtp"
     return dataclasses.replace(own, max_suffix_drafts=suffix.max_suffix_drafts)
 

@@ -1,11 +1,13 @@
 """Starts a rank: loads the model, sizes its pools and warms up its runner."""
 
+import gc
 import hashlib
 import json
 import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -41,7 +43,12 @@ from gpu_worker.runner.model_states.vision import check_room_for_images
 from gpu_worker.runner.runner import Runner
 from gpu_worker.sampling.processors import Processors
 from gpu_worker.speculation.drafter import Method
-from gpu_worker.speculation.methods import check_speculation, describe_method, load_method
+from gpu_worker.speculation.methods import (
+    check_speculation,
+    describe_method,
+    load_method,
+    tries_mtp,
+)
 from gpu_worker.startup import agreement
 from gpu_worker.startup.dtype import choose_dtype
 from gpu_worker.startup.first_steps import run_first_steps
@@ -133,8 +140,12 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
         )
         modules = start_describing(Targets(model), world) if settings.adapters else []
         reopen = partial(plan.open, paths, device, dtype)
-        method = load_method(settings, spec, model, tokenizer_paths, config, reopen)
-        runner = _make_runner(settings, spec, model, method, processors, dtype, world)
+
+        def start(with_mtp: bool) -> tuple[Method, Runner]:
+            own = load_method(settings, spec, model, tokenizer_paths, config, reopen, with_mtp)
+            return own, _make_runner(settings, spec, model, own, processors, dtype, world)
+
+        method, runner = _try_mtp(start, world) if tries_mtp(settings, config) else start(False)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{model_name} does not fit on {info.device_name}: {error}") from None
     budgeted_bytes = budget.fit(runner)
@@ -177,6 +188,20 @@ def start_replica(model_name: str, settings: WorkerSettings, world: World | None
     info.world_config.CopyFrom(agreement.describe_world(world))
     logger.info("ready after %.1f s", time.monotonic() - started)
     return replica
+
+
+def _try_mtp(start: Callable[[bool], tuple[Method, Runner]], world: World) -> tuple[Method, Runner]:
+    """Start without the MTP layer if it cannot be loaded, or leaves too little memory."""
+    try:
+        return start(True)
+    except (StartupError, torch.OutOfMemoryError) as error:
+        # The other ranks find the same in the checkpoint and the sizes, but may have had room.
+        if world.place.size > 1 and not isinstance(error, StartupError):
+            raise
+        logger.info("drafting with no MTP layer: %s", str(error))
+    # The failed runner's tensors are held by cycles of references.
+    gc.collect()
+    return start(False)
 
 
 def _make_adapter_caches(

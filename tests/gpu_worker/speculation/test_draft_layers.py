@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
+from gpu_worker.startup import sizing
 from octavo_api.runtime.process import StartupError
 from octavo_api.v1 import worker_pb2
 from octavo_api.wire.columns import pack_ints
@@ -181,6 +182,16 @@ def test_a_quantised_checkpoints_layer_loads_or_gives_no_drafts(tmp_path, stored
     if stored == "absent":
         with pytest.raises(StartupError, match=r"--speculation mtp: .*no tensor mtp"):
             Engine(tmp_path, speculation="mtp")
+
+
+def test_auto_leaves_out_a_layer_that_the_memory_has_no_room_for(tmp_path, monkeypatch):
+    Mtp(MTP_MODELS["glm4_moe"](), tmp_path)
+    (group,) = Engine(tmp_path).runner.groups
+    monkeypatch.setattr(sizing, "free_memory", lambda: group.pool.nbytes)
+    answer = Engine(tmp_path, speculation="auto").generate(PROMPTS[0], **HOT, min_draft_tokens=2)
+    assert answer.metrics.num_draft_tokens
+    with pytest.raises(StartupError, match="the KV pool does not fit"):
+        Engine(tmp_path, speculation="mtp")
 
 
 @pytest.mark.parametrize(
