@@ -18,7 +18,7 @@ from scheduler_service.batching.step_times import StepLoad, StepSizes, StepTimes
 from scheduler_service.batching.suffixes import SuffixDrafter, SuffixMatch, draft_chances
 
 # A guess is not priced unless its first draft has this chance.
-_LEAST_CHANCE = 0.12
+_LEAST_CHANCE = 0.08
 # Only this share of what a guess promises is counted, since the best of many estimates runs high.
 _TRUST = 0.75
 # To take a sequence from the worker's drafter, a guess must promise at least this many tokens.
@@ -171,7 +171,11 @@ class DraftPolicy:
         chances = draft_chances(matches, width)
         least, most, contexts = np.array(
             [
-                (demanded.get(s, 0), min(s.max_drafts, len(match.guess)), s.num_computed)
+                (
+                    demanded.get(s, 0),
+                    min(s.max_drafts, match.most_drafts(s.num_steps_in_flight)),
+                    s.num_computed,
+                )
                 for s, match in matches.items()
             ]
         ).T

@@ -47,11 +47,10 @@ _QUOTING_LEAD_STEPS = 64
 # Short matches are mostly chance, and long ones quotations, so each kind has a hazard of its own.
 _LONG_MATCH_TOKENS = 6
 _FIRST_SHORT_HAZARD, _FIRST_LONG_HAZARD = 2.5, 1.3
-# A guess must also hold for each step in flight. If it does not, the worker's own lookup may still
-# be right, so such a step counts as less than a token.
-_TOKENS_PER_STEP_IN_FLIGHT = 0.5
 # Each wrong guess reduces the weight of all that was observed before by this factor.
 _FORGETTING = 0.9
+# Each new guess has this weight in a sequence's running mean of how many began right.
+_HIT_WEIGHT = 1 / 32
 
 Tokens = NDArray[np.int32]
 
@@ -133,13 +132,20 @@ class SuffixMatch:
     guess: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0  # of the match that ends at `start`
     search_turn: int = 0
+    # The worker's lookup should be right as often as a new guess's first token is.
+    hit_rate: float = 0.0
+    is_new: bool = False
     short: _Hazard = field(default_factory=lambda: _Hazard(_FIRST_SHORT_HAZARD))
     long: _Hazard = field(default_factory=lambda: _Hazard(_FIRST_LONG_HAZARD))
 
     def first_chance(self, num_steps_in_flight: int) -> float:
         """Returns the first column of `draft_chances`, in far less time."""
-        short, long = self._growth(_TOKENS_PER_STEP_IN_FLIGHT * num_steps_in_flight + 1)
-        return exp(-self.short.rate * short - self.long.rate * long)
+        is_lost = 1 - self._chance_to_hold(num_steps_in_flight)
+        return self._chance_to_hold(num_steps_in_flight + 1) + is_lost * self.hit_rate
+
+    def most_drafts(self, num_steps_in_flight: int) -> int:
+        """With no guess, only the tokens in flight can give the worker's lookup a match."""
+        return len(self.guess) or MAX_GUESS_TOKENS * bool(num_steps_in_flight)
 
     def follow(self, token_ids: "array[int]") -> None:
         """Checks the guess against the tokens that have come since it was made."""
@@ -147,6 +153,9 @@ class SuffixMatch:
         num_right = len(new)
         if is_wrong := new != guess[:num_right]:
             num_right = _num_equal(new, guess)
+        if self.is_new and new:
+            self.hit_rate += _HIT_WEIGHT * (bool(num_right) - self.hit_rate)
+            self.is_new = False
         short, long = self._growth(num_right + 0.5 * is_wrong)
         self.short.growth += short
         self.long.growth += long
@@ -167,12 +176,17 @@ class SuffixMatch:
                 past = [_to_end(history, at) for at in starts[-_MAX_VOTES:]]
                 continuations = past + continuations * (past_length == length)
                 length = past_length
-        self.start = len(token_ids)
+        self.start, self.is_new = len(token_ids), not self.guess
         # A guess that still holds may have a longer match than a search looks for.
         self.length = max(length, self.length if self.guess else 0)
         self.guess = _commonest(continuations) if continuations else array("i")
         if not self.guess:
+            self.hit_rate *= 1 - _HIT_WEIGHT
             self._break()
+
+    def _chance_to_hold(self, num_tokens: int) -> float:
+        short, long = self._growth(num_tokens)
+        return exp(-self.short.rate * short - self.long.rate * long)
 
     def _growth(self, num_tokens: float) -> tuple[float, float]:
         """Returns the logarithm of the match's growth by so many tokens, while short and long."""
@@ -237,15 +251,22 @@ class SuffixDrafter:
 
 
 def draft_chances(matches: dict[Sequence, SuffixMatch], max_drafts: int) -> NDArray[np.float64]:
-    """Returns the chance that each draft is accepted, as [matches, max_drafts]."""
+    """Returns the chance that each draft is accepted, as [matches, max_drafts].
+
+    A guess must first hold for a token of each step in flight. If it does not, the worker drafts
+    by its own lookup, whose matches are mostly short.
+    """
     rows = [
-        (it.length + 1, sequence.num_steps_in_flight, it.short.rate, it.long.rate)
+        (it.length + 1, sequence.num_steps_in_flight, it.short.rate, it.long.rate, it.hit_rate)
         for sequence, it in matches.items()
     ]
-    before, num_in_flight, short, long = np.array(rows).T[:, :, None]
-    after = before + _TOKENS_PER_STEP_IN_FLIGHT * num_in_flight + np.arange(1, max_drafts + 1)
+    before, num_in_flight, short, long, hit_rate = np.array(rows).T[:, :, None]
+    depths = np.arange(max_drafts + 1)
+    after = before + num_in_flight + depths
     turn = np.minimum(np.maximum(before, _LONG_MATCH_TOKENS), after)
-    chances: NDArray[np.float64] = (before / turn) ** short * (turn / after) ** long
+    holds = (before / turn) ** short * (turn / after) ** long
+    lookups = hit_rate * (2 / (1 + depths[1:])) ** _FIRST_SHORT_HAZARD
+    chances: NDArray[np.float64] = holds[:, 1:] + (1 - holds[:, :1]) * lookups
     return chances
 
 

@@ -4,11 +4,13 @@ import random
 import subprocess
 from array import array
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import octavo.bench
 from octavo_kernels.runtime.tensors import MAX_NODES, SequenceTables, TreeTables
 from octavo_kernels.speculation import place_guesses
 from scheduler_service.batching import suffixes
@@ -176,6 +178,15 @@ def test_drafts_that_were_slow_for_a_while_are_tried_again():
 def test_text_that_never_repeats_costs_nothing(costs):
     pairs = [bench.Pair(noise(2000, 1), noise(400, 2))]
     assert bench.replay("noise", pairs, bench.METHODS[2], costs).implied_speed_up > 0.995
+
+
+def test_prose_is_drafted_as_well_as_by_prompt_lookup_though_guesses_are_a_step_old():
+    words = Path(octavo.bench.__file__).with_name("opticks.txt").read_text("utf-8").split()
+    pieces = [word[at : at + 3] for word in words[:600] for at in range(0, len(word), 3)]
+    ids = np.unique(pieces, return_inverse=True)[1].tolist()
+    pairs = [bench.Pair(ids[:64], ids[64:])]
+    ngram, suffix = (bench.replay("", pairs, bench.METHODS[i], GPU_COSTS) for i in (0, 2))
+    assert suffix.tokens_per_step > 0.98 * ngram.tokens_per_step > 1.2
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
