@@ -26,9 +26,9 @@ def with_encoder(settings: WorkerSettings, spec: ModelSpec, limits: Limits) -> L
     if not isinstance(spec, EncoderSpec):
         return limits
     config = spec.encoder
-    step_tokens = settings.max_batch_tokens or max(
-        limits.max_batch_tokens, _LEAST_DEFAULT_STEP_TOKENS
-    )
+    # No decode waits behind an encoder that stands alone, so its steps may be larger.
+    usual = limits.max_batch_tokens * (1 if config.has_decoder else 2)
+    step_tokens = settings.max_batch_tokens or max(usual, _LEAST_DEFAULT_STEP_TOKENS)
     if config.feature_size and step_tokens < config.max_tokens:
         raise StartupError(
             f"--max-batch-tokens must be at least {config.max_tokens}, the encoder's length"

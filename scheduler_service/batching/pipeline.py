@@ -1,6 +1,7 @@
 """How steps overlap: how many may be in flight, and how decodes fill a worker's pipeline stages."""
 
 from collections import deque
+from math import inf
 
 from scheduler_service.batching.sequence import Sequence
 from scheduler_service.batching.step import StepPlan, StepResult
@@ -15,14 +16,14 @@ class StepsInFlight:
         self._depth = depth
         self._wide_rows = wide_rows
         self._brief_step_seconds = brief_step_seconds
-        self._was_brief = False
+        self._last_seconds = inf
 
     def __len__(self) -> int:
         return len(self._steps)
 
     @property
     def is_full(self) -> bool:
-        return len(self._steps) >= self._depth + self._needs_spare_step()
+        return len(self._steps) >= self._depth + self._num_spare_steps()
 
     def add(self, step: StepPlan) -> None:
         self.last_number = step.number
@@ -32,15 +33,17 @@ class StepsInFlight:
         step = self._steps.popleft()
         if step.number != result.number:
             raise ValueError(f"expected the result of step {step.number}, got {result.number}")
-        self._was_brief = result.busy_seconds < self._brief_step_seconds
+        self._last_seconds = result.busy_seconds
         return step
 
-    def _needs_spare_step(self) -> bool:
-        """Allows one more step when decodes may finish faster than a result is handled."""
+    def _num_spare_steps(self) -> int:
+        """Allows more steps when decodes may finish faster than a result is handled."""
         if not self._steps or (newest := self._steps[-1]).prefill_rows:
-            return False
+            return 0
+        if self._last_seconds < self._brief_step_seconds / 2:
+            return 2
         is_wide = self._wide_rows and len(newest.scheduled_tokens) >= self._wide_rows
-        return self._was_brief or bool(is_wide)
+        return int(self._last_seconds < self._brief_step_seconds or bool(is_wide))
 
 
 class MicroBatches:

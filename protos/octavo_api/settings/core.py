@@ -229,7 +229,8 @@ class WorkerSettings(FittingSettings, SpeculationSettings, AdapterSettings, KvPo
     )
     max_batch_tokens: int | None = setting(
         None,
-        "Most tokens in a step. Default: 8192 on a GPU. On a CPU 512, or 2048 with an encoder.",
+        "Most tokens in a step. Default: 8192 on a GPU, or twice that with no decoder. On a CPU "
+        "512, or 2048 with an encoder.",
         range=(1, 1 << 17),
     )
     max_model_len: int | None = setting(
@@ -317,8 +318,8 @@ class SchedulerSettings(KvCacheSettings):
     usage_retention_days: int = setting(400, "How long usage records are kept.", range=(1, 36500))
     pipeline_depth: int | None = setting(
         None,
-        "Steps in flight at a worker. Default: 2, and 3 on a GPU while decodes are many or brief. "
-        "With --pp, one more than the stages.",
+        "Steps in flight at a worker. Default: 2, and up to 4 on a GPU while decodes are many or "
+        "brief. With --pp, one more than the stages.",
         range=(1, MAX_PIPELINE_DEPTH),
     )
     step_timeout_seconds: float | None = setting(

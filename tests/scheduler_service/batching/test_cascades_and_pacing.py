@@ -85,8 +85,8 @@ def test_prompts_advance_when_no_step_can_meet_the_target():
     assert [count for count in scheduled(simulation, prompt) if count] == [64] * 10
 
 
-@pytest.mark.parametrize(("brief_seconds", "depth"), [(0.005, 2), (0.02, 3)])
-def test_brief_decodes_get_one_more_step_in_flight(brief_seconds, depth):
+@pytest.mark.parametrize(("brief_seconds", "depth"), [(0.005, 2), (0.02, 3), (0.04, 4)])
+def test_brief_decodes_get_more_steps_in_flight(brief_seconds, depth):
     """The fake worker's steps take a little over 0.01 s."""
     simulation = Simulation(max_batch_tokens=16, brief_step_seconds=brief_seconds)
     request, depths = simulation.add(tokens(100, 0), 20), {False: set(), True: set()}
