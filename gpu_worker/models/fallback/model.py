@@ -1,6 +1,7 @@
 """The spec and the model of a type that is served through transformers' module."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from gpu_worker.loading.pooling_plan import PoolingFolder
 from gpu_worker.loading.weights import HEAD, Weights
 from gpu_worker.models.base import CacheSpec, Family, Model, ModelSpec
 from gpu_worker.models.fallback.check import StandInLoader, check
-from gpu_worker.models.fallback.graph import UnsupportedError
+from gpu_worker.models.fallback.graph import UnsupportedError, ordered
 from gpu_worker.models.fallback.names import Renamer
 from gpu_worker.models.fallback.operations import Loader, Matmul, Mlp
 from gpu_worker.models.fallback.plan import Plan
@@ -148,6 +149,11 @@ class TracedModel(Model):
         _prepare(spec, weights)
         name, scale = plan.trace.embedding_name, plan.trace.embedding_scale
         num_ids = len(spec.skeleton.stand_ins[f"{name}.weight"]) + spec.num_spare_ids
+        if spec.num_spare_ids and plan.trace.token_ids in ordered([plan.output]):
+            raise StartupError(
+                "--adapter-extra-vocab-size cannot be used with a model that looks its tokens up "
+                "in more than its embedding"
+            )
         if num_ids == spec.vocab_size:
             self._load_embedding(weights, name, scale)
         elif spec.num_spare_ids:
@@ -163,6 +169,9 @@ class TracedModel(Model):
             stored = weights.read(f"{HEAD}.bias", spec.vocab_size - spec.num_spare_ids)
             bias = F.pad(stored, (0, spec.num_spare_ids))[self.head.cuts[HEAD].rows[0]].clone()
             self.head.bias = bias if self.head.bias is None else bias + self.head.bias
+        # transformers knows what else published files hold, such as masks that were once stored.
+        for pattern in spec.skeleton.module._keys_to_ignore_on_load_unexpected or ():
+            weights.ignore(*filter(re.compile(pattern).search, weights.unused()))
 
     def linears(self) -> list[Linear]:
         return self._linears

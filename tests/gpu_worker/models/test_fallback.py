@@ -166,6 +166,22 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path):
     parity.assert_within_bound(parity.with_bfloat16_copy(model), "olmo2", prompts, answers)
 
 
+def test_tensors_that_transformers_passes_over_raise_no_warning(tmp_path, caplog):
+    model = tiny_causal_model("gpt_neox")
+    model.gpt_neox.layers[0].attention.register_buffer("masked_bias", torch.tensor(-1e9))
+    model.gpt_neox.layers[0].attention.register_buffer("gain", torch.ones(2))
+    model.save_pretrained(tmp_path)
+    start(tmp_path)
+    assert "no use for 1 of" in caplog.text
+    assert "attention.gain" in caplog.text
+
+
+def test_added_tokens_are_refused_where_a_second_table_would_lack_them(tmp_path):
+    saved(tmp_path, "gemma3n_text")
+    with pytest.raises(StartupError, match="more than its embedding"):
+        start(tmp_path, adapters=True, adapter_extra_vocab_size=8)
+
+
 def test_pipeline_stages_are_refused():
     assert not spec_of("granite").supports(Feature.PIPELINE_PARALLELISM)
 
