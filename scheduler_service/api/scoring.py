@@ -15,6 +15,7 @@ from octavo_api.wire.prompt_batches import batch_requests, num_prompts
 from octavo_api.wire.scoring import (
     MAX_SCORED_INPUTS,
     Scores,
+    copies_problem,
     join_scores,
     ranking,
     rerank_prompts,
@@ -58,6 +59,9 @@ class Scorer:
     async def rerank(self, request: pb.RerankRequest) -> pb.RerankResponse:
         base, documents = scoring_request(request.options, request.tenant), request.documents
         base.pooling.needs_one_label = True
+        limit = self._inputs.settings.max_open_bytes
+        if problem := copies_problem(request.query, len(documents), limit):
+            raise OctavoError.invalid("query", problem)
         prompts = rerank_prompts(request.query, documents, request.max_tokens_per_document)
         scores, _, usage = await self._score_all(base, prompts, len(documents), "documents")
         best = ranking(scores, request.top_n)

@@ -47,6 +47,13 @@ def scoring_request(options: pb.ScoringOptions, tenant: str) -> GenerateRequest:
     return request
 
 
+def copies_problem(query: str, count: int, max_open_bytes: int) -> str | None:
+    """Each pair has a copy of a shared query, so a small call could ask for gigabytes."""
+    if (num_bytes := len(query.encode()) * count) <= max_open_bytes:
+        return None
+    return f"{count} copies of it have {num_bytes} bytes, and max_open_bytes is {max_open_bytes}"
+
+
 def rerank_prompts(query: str, documents: Iterable[str], max_tokens: int) -> Iterator[Prompt]:
     """Pairs the query with each document, which is cut to `max_tokens` unless that is 0."""
     for document in documents:

@@ -143,6 +143,15 @@ def test_long_pairs_are_cut_as_the_library_cuts_them(server, client, library):
         client.rerank(QUERY, body["documents"], truncate=False)
 
 
+def test_a_huge_query_is_not_copied_for_each_of_many_documents(server, client):
+    query, documents = "leaves " * 150_000, ["a"] * 1000
+    with pytest.raises(OctavoError, match=r"query: .*max_open_bytes"):
+        client.rerank(query, documents)
+    for route, name in (("/v1/rerank", "query"), ("/v1/score", "queries")):
+        error = post(server, route, {name: query, "documents": documents}, 400)["error"]
+        assert error["param"] == name
+
+
 def test_the_clients_keep_the_order_over_many_batches(server, client, library):
     documents = [str(number) for number in range(300)]
     sample = documents[::40]

@@ -16,7 +16,7 @@ from octavo.gateway.operations.schemas import Body, Items, Json
 from octavo.gateway.protocols.chat import Message, read_message
 from octavo.gateway.protocols.completions import batch_bytes, read_prompts
 from octavo_api.v1 import request_pb2 as pb
-from octavo_api.wire.scoring import MAX_SCORED_INPUTS, ranking, rerank_prompts
+from octavo_api.wire.scoring import MAX_SCORED_INPUTS, copies_problem, ranking, rerank_prompts
 
 _MANY = Field(min_length=1, max_length=MAX_SCORED_INPUTS, fail_fast=True)
 _Count = Annotated[int, Field(ge=1, lt=1 << 31)]
@@ -41,10 +41,12 @@ class _Scoring(PoolingOperation):
         fields |= {"model": self.model_name, "usage": self.usage(exchange)}
         return encode_with_list(fields, "data", data)
 
-    def expect_pairs(self, count: int, shared: str) -> None:
+    def expect_pairs(self, count: int, shared: str, param: str) -> None:
         """Counts the copies of a text that every pair has, before any is made."""
         self.base.pooling.needs_one_label, self.num_inputs = True, count
         self.num_made_bytes = count * (len(shared.encode()) + _INPUT_OVERHEAD_BYTES)
+        if problem := copies_problem(shared, count, self.model.info.max_open_bytes):
+            raise ApiError.invalid(param, problem)
 
 
 class RerankBody(_ScoringBody):
@@ -77,7 +79,7 @@ class Rerank(_Scoring):
             self.api_version == "1" if body.return_documents is None else body.return_documents
         )
         self._documents = body.documents if is_returned else []
-        self.expect_pairs(len(self._texts), body.query)
+        self.expect_pairs(len(self._texts), body.query, "query")
 
     def prompts(self) -> Iterator[pb.Prompt]:
         return rerank_prompts(self._query, self._texts, self._max_tokens)
@@ -140,7 +142,8 @@ class Score(_Scoring):
         self._firsts, self._seconds = (getattr(body, name) for name in names)
         if len(self._firsts) not in (1, len(self._seconds)):
             raise ApiError.invalid(names[0], f"must have one text, or as many as {names[1]}")
-        self.expect_pairs(len(self._seconds), self._firsts[0] if len(self._firsts) == 1 else "")
+        shared = self._firsts[0] if len(self._firsts) == 1 else ""
+        self.expect_pairs(len(self._seconds), shared, names[0])
 
     def prompts(self) -> Iterator[pb.Prompt]:
         firsts = repeat(self._firsts[0]) if len(self._firsts) == 1 else self._firsts
