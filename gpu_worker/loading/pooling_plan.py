@@ -5,6 +5,7 @@ for a folder's modules, prompts and limits.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +36,8 @@ _SCORE_ACTIVATIONS = {
     "Tanh": pb.SCORE_ACTIVATION_TANH,
 }
 _CLASSIFIER = "ForSequenceClassification"
+# A class's name is its family's, followed by this.
+_TASK = re.compile(r"(Text)?(For[A-Z]\w*|(LMHead)?Model)$")
 
 
 class Dense(NamedTuple):
@@ -101,7 +104,9 @@ class PoolingFolder:
     def is_headless(self) -> bool:
         """Whether the checkpoint was saved to embed or classify, and may lack a language head."""
         name, code = self.declared, self._config.section("auto_map").values.values()
-        is_bare = name.endswith("Model") and not ("For" in name or "Head" in name)
+        # An encoder-decoder such as BartModel generates, with its embedding as its head.
+        has_head = "For" in name or "Head" in name or self._config.values.get("is_encoder_decoder")
+        is_bare = name.endswith("Model") and not has_head
         is_embedder = "Pooling" in self._kinds and name.endswith(("ForCausalLM", "LMHeadModel"))
         is_custom = name in {str(path).rpartition(".")[2] for path in code}
         return is_embedder or (not is_custom and (is_bare or name.endswith(_CLASSIFIER)))
@@ -118,6 +123,19 @@ class PoolingFolder:
         if text := config.section("text_config").values:
             config = config.with_values({"text_config": {**text, **tied}})
         return config.with_values({"architectures": None, **tied})
+
+    def check_backbone(self, architecture: str) -> None:
+        """Refuses a headless model that may not compute what its family's plain class does.
+
+        Many embedders are a decoder whose own class makes it attend in both directions.
+        """
+        declared, family = (_TASK.sub("", it).lower() for it in (self.declared, architecture))
+        if not declared.endswith(family):
+            self._config.refuse("architectures", "transformers has no such class of this type")
+        code = self._config.section("auto_map")
+        is_encoder = architecture.lower() == f"{family}model"
+        if "AutoModel" in code.values and not is_encoder:
+            code.refuse("AutoModel", "its layers are code of its own, which is never run")
 
     def plan(self, hidden_size: int, is_causal: bool, settings: WorkerSettings) -> PoolingPlan:
         config = pb.PoolingConfig(is_pooling_only=self.is_headless or not is_causal)

@@ -279,6 +279,7 @@ def _read_model(
         spec = spec.without_vision_encoder()
     spec = spec.with_files(files).with_pooling(folder, settings)
     if folder.is_headless:
+        folder.check_backbone(architecture)
         architecture = folder.declared
     check_features(architecture, spec.parts, settings)
     if settings.adapters and settings.adapter_extra_vocab_size:

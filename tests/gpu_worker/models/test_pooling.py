@@ -7,8 +7,8 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from transformers import AutoModel, AutoTokenizer, BartForConditionalGeneration
 from transformers import AutoModelForSequenceClassification as Classifier
-from transformers import AutoTokenizer
 
 from octavo.client.request import build_prompt
 from octavo_api.runtime.process import StartupError
@@ -190,6 +190,37 @@ def test_label_tokens_may_be_named_for_a_plain_causal_model(causal):
 def test_an_encoder_decoder_classifier_is_refused(tmp_path):
     tiny_encoder_model("bart", loader=Classifier).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match="BartForSequenceClassification cannot be served"):
+        Engine(tmp_path)
+
+
+def test_an_encoder_decoder_that_was_saved_without_its_head_generates(tmp_path):
+    tiny_encoder_model("bart", loader=AutoModel).save_pretrained(tmp_path / "bare")
+    BartForConditionalGeneration.from_pretrained(tmp_path / "bare").save_pretrained(
+        tmp_path / "all"
+    )
+    bare, whole = (
+        Engine(tmp_path / it).generate([5, 6, 7], max_tokens=3) for it in ("bare", "all")
+    )
+    assert (bare.token_ids, bare.logprobs) == (whole.token_ids, whole.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"architectures": ["LlamaBiModel"]}, "no such class"),
+        ({"architectures": ["BidirectionalForSequenceClassification"]}, "no such class"),
+        ({"auto_map": {"AutoModel": "own.LlamaModel"}}, "code of its own"),
+    ],
+)
+def test_an_embedder_of_another_class_is_not_served_as_a_plain_decoder(tmp_path, change, reason):
+    tiny_model().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    listed = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": "pooling"}]
+    (tmp_path / "modules.json").write_text(json.dumps(listed))
+    (tmp_path / "pooling").mkdir()
+    (tmp_path / "pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+    with pytest.raises(StartupError, match=reason):
         Engine(tmp_path)
 
 
