@@ -108,6 +108,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     try:
         await asyncio.gather(
             _publish_events(fleet, settings),
+            _publish_to_routers(fleet, settings),
             fleet.run(),
             report_health(),
             meter.run(),
@@ -126,6 +127,13 @@ async def _publish_events(fleet: Fleet, settings: SchedulerSettings) -> None:
         from scheduler_service.events.redis_publisher import publish
 
         await publish(fleet.events, settings, fleet.name)
+
+
+async def _publish_to_routers(fleet: Fleet, settings: SchedulerSettings) -> None:
+    if settings.kv_events_endpoint:
+        from scheduler_service.events.zmq_publisher import publish
+
+        await publish(fleet.events, settings)
 
 
 async def _wait_until_live(fleet: Fleet) -> None:

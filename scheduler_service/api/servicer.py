@@ -249,15 +249,27 @@ class ExecutorServicer:
     async def UnpinBlocks(
         self, request: kv_pb2.UnpinBlocksRequest, context: Context
     ) -> kv_pb2.UnpinBlocksResponse:
-        return kv_pb2.UnpinBlocksResponse(
-            unpinned=await self._fleet.unpin(request.tenant, request.pin_id)
-        )
+        return kv_pb2.UnpinBlocksResponse(unpinned=await self._fleet.unpin(request))
 
     async def ResetPrefixCache(
         self, request: kv_pb2.ResetPrefixCacheRequest, context: Context
     ) -> kv_pb2.ResetPrefixCacheResponse:
-        await self._fleet.reset_prefix_caches()
+        async with _errors_as_status(context):
+            await self._fleet.reset_prefix_caches(request)
         return kv_pb2.ResetPrefixCacheResponse()
+
+    async def LendBlocks(
+        self, request: kv_pb2.LendBlocksRequest, context: Context
+    ) -> kv_pb2.LendBlocksResponse:
+        if not request.is_relayed:
+            await OctavoError.invalid("is_relayed", "must be set").abort(context)
+        return await self._fleet.lender.lend(request)
+
+    async def ReturnBlocks(
+        self, request: kv_pb2.ReturnBlocksRequest, context: Context
+    ) -> kv_pb2.ReturnBlocksResponse:
+        self._fleet.lender.take_back(request.loan_id)
+        return kv_pb2.ReturnBlocksResponse()
 
     async def AddAdapter(
         self, messages: AsyncIterator[adapter_pb2.AddAdapterRequest], context: Context
@@ -350,9 +362,9 @@ class ExecutorServicer:
     async def ResetAdapterDeviceCache(
         self, request: adapter_pb2.ResetAdapterDeviceCacheRequest, context: Context
     ) -> adapter_pb2.ResetAdapterDeviceCacheResponse:
-        return adapter_pb2.ResetAdapterDeviceCacheResponse(
-            num_dropped=await self._fleet.reset_adapter_devices()
-        )
+        async with _errors_as_status(context):
+            num_dropped = await self._fleet.reset_adapter_devices(request)
+        return adapter_pb2.ResetAdapterDeviceCacheResponse(num_dropped=num_dropped)
 
     async def _added(self, registered: Registered) -> adapter_pb2.AddAdapterResponse:
         self._fleet.prefetch(registered.adapter)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -20,11 +20,12 @@ from octavo_api.settings.fleet import (
     DEFAULT_WORKER_ADDRESS,
     FleetSettings,
 )
-from octavo_api.v1 import adapter_pb2, executor_pb2, stats_pb2, worker_pb2
+from octavo_api.v1 import adapter_pb2, executor_pb2, kv_pb2, stats_pb2, worker_pb2
 from octavo_api.v1.request_pb2 import GenerateRequest
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.admission.prompts import Prompts
+from scheduler_service.cluster.loans import Lender
 from scheduler_service.cluster.worker_pool import KnownWorker, WorkerPool
 from scheduler_service.engine.connection import WorkerStubs, describe
 from scheduler_service.engine.driver import EngineDriver
@@ -65,6 +66,7 @@ class Fleet:
         self._dispatcher = Dispatcher(
             model_info, settings, fleet_settings.routing, self._unavailable
         )
+        self.lender = Lender(self._dispatcher.own)
         addresses = fleet_settings.worker_address
         if not (addresses or settings.redis):
             addresses = (DEFAULT_WORKER_ADDRESS,)
@@ -98,6 +100,8 @@ class Fleet:
                 self._dispatcher,
                 self.changed.set,
             )
+            if self._processes:
+                self._processes.find_peer_blocks = self._peers.find_blocks
         elif fleet_settings.advertise_address:
             raise StartupError("--advertise-address needs --redis")
 
@@ -131,6 +135,8 @@ class Fleet:
         return self._served().root_hash
 
     def submit(self, state: RequestState, engine_request: EngineRequest) -> None:
+        if (adapter := engine_request.first.adapter) and state.request.lora.name:
+            self.events.note_adapter(adapter.digest, state.request.lora.name)
         self._dispatcher.submit(state, engine_request)
 
     async def read_elsewhere(
@@ -139,13 +145,17 @@ class Fleet:
         processes = self._processes
         return await processes.read_prompts(request, adapter, limits) if processes else None
 
-    async def unpin(self, tenant: str, pin_id: int) -> bool:
-        return any(
-            await asyncio.gather(*(it.unpin(tenant, pin_id) for it in self._engines.values()))
-        )
+    async def unpin(self, request: kv_pb2.UnpinBlocksRequest) -> bool:
+        own = (it.unpin(request.tenant, request.pin_id) for it in self._engines.values())
+        if any(await asyncio.gather(*own)):
+            return True
+        # A peer that cannot be reached lets its pins expire.
+        answers, _ = await self._ask_peers("UnpinBlocks", request)
+        return any(answer.unpinned for answer in answers)
 
-    async def reset_prefix_caches(self) -> None:
+    async def reset_prefix_caches(self, request: kv_pb2.ResetPrefixCacheRequest) -> None:
         await asyncio.gather(*(engine.reset_prefix_cache() for engine in self._engines.values()))
+        await self._reset_peers("ResetPrefixCache", request)
 
     def adapter_capacity(self) -> worker_pb2.AdapterCapacity:
         """Returns the adapter capacity that every live worker has."""
@@ -170,10 +180,12 @@ class Fleet:
                 residency.worker = engine.address
                 entry.residency.append(residency)
 
-    async def reset_adapter_devices(self) -> int:
-        return sum(
-            await asyncio.gather(*(it.reset_device_adapters() for it in self._engines.values()))
-        )
+    async def reset_adapter_devices(
+        self, request: adapter_pb2.ResetAdapterDeviceCacheRequest
+    ) -> int:
+        own = await asyncio.gather(*(it.reset_device_adapters() for it in self._engines.values()))
+        answers = await self._reset_peers("ResetAdapterDeviceCache", request)
+        return sum([*own, *(answer.num_dropped for answer in answers)])
 
     async def refresh(self) -> None:
         """Brings `status` up to date. Without this, it may be a fraction of a second old."""
@@ -201,6 +213,19 @@ class Fleet:
             self._processes.start_ahead(len(self._worker_pool.all))
         jobs = [self._dispatcher.failover.run(), self._worker_pool.run()]
         await asyncio.gather(*jobs, *([self._peers.run()] if self._peers else []))
+
+    async def _ask_peers(self, method: str, request: Any) -> tuple[list[Any], list[str]]:
+        if request.is_relayed or not self._peers:
+            return [], []
+        request.is_relayed = True
+        return await self._peers.ask_all(method, request)
+
+    async def _reset_peers(self, method: str, request: Any) -> list[Any]:
+        answers, problems = await self._ask_peers(method, request)
+        if problems:
+            message = f"not every scheduler was reset: {'; '.join(problems)}"
+            raise OctavoError(grpc.StatusCode.UNAVAILABLE, message)
+        return answers
 
     def _served(self) -> ModelInfo:
         if not (self._model_info.infos and (self._engines or self.is_live)):

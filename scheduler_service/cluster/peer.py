@@ -11,6 +11,7 @@ from octavo_api.rpc.channels import Credentials, open_async_channel
 from octavo_api.v1 import executor_pb2, executor_pb2_grpc
 from octavo_api.v1.fleet_pb2 import Advert, WorkerLoad
 from scheduler_service.admission.engine_request import EngineRequest
+from scheduler_service.cluster.loans import PeerBlocks
 from scheduler_service.cluster.relay import OnError, Relay
 from scheduler_service.engine.connection import describe
 from scheduler_service.output.request_state import RequestState
@@ -25,8 +26,10 @@ _FORGET_SECONDS = 30.0
 class RemoteWorker:
     """A peer's worker. What is known of it comes from adverts and KV events, and lags a little."""
 
-    def __init__(self, peer: "Peer", name: str, index: KvIndex) -> None:
-        self.name = name  # This is its name in the KV index.
+    def __init__(self, peer: "Peer", address: str, index: KvIndex) -> None:
+        self.name = f"{peer.advert.name}/{address}"  # This is its name in the KV index.
+        blocks = PeerBlocks.address_of(peer=peer.advert.name, worker=address)
+        self.exports = PeerBlocks(blocks, lambda _: [peer.stub])
         self.num_requests = 0  # This counts those last reported, and those relayed since.
         self.max_batch_size = 0
         self.adapters: set[str] = set()
@@ -69,8 +72,8 @@ class Peer:
         self._pool = pool
         self._index = index
         self._channel = open_async_channel(advert.address, credentials)
-        self._stub = executor_pb2_grpc.ExecutorStub(self._channel)
-        self.relay = Relay(advert.address, self._stub, on_error, self._suspend)
+        self.stub = executor_pb2_grpc.ExecutorStub(self._channel)
+        self.relay = Relay(advert.address, self.stub, on_error, self._suspend)
         self._set_workers(advert.workers)
 
     def update(self, advert: Advert | None) -> None:
@@ -105,7 +108,7 @@ class Peer:
     async def _ask(self) -> bool:
         request = executor_pb2.GetStatusRequest()
         try:
-            status = await self._stub.GetStatus(request, timeout=_STATUS_TIMEOUT_SECONDS)
+            status = await self.stub.GetStatus(request, timeout=_STATUS_TIMEOUT_SECONDS)
             problem = "" if status.name == self.advert.name else "it has restarted"
         except grpc.RpcError as error:
             problem = describe(error)
@@ -131,7 +134,7 @@ class Peer:
         gone, self.workers, self.problem = self.workers, {}, ""
         for load in loads:
             if (worker := gone.pop(load.address, None)) is None:
-                worker = RemoteWorker(self, f"{self.advert.name}/{load.address}", self._index)
+                worker = RemoteWorker(self, load.address, self._index)
                 self._pool.add(worker)
             worker.num_requests, worker.max_batch_size = load.num_requests, load.max_batch_size
             worker.adapters = set(load.adapters)

@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import grpc
 
 from octavo_api.discovery.adverts import AdvertStore, advertised_address
 from octavo_api.discovery.redis_events import RedisEvents
@@ -15,12 +17,18 @@ from octavo_api.settings.fleet import FleetSettings
 from octavo_api.v1.executor_pb2 import PeerStatus
 from octavo_api.v1.fleet_pb2 import Advert
 from scheduler_service.cluster.directory import Directory
+from scheduler_service.cluster.loans import PeerBlocks
 from scheduler_service.cluster.peer import Peer, RemoteWorker
 from scheduler_service.cluster.worker_pool import WorkerPool
+from scheduler_service.engine.connection import describe
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.routing.dispatcher import Dispatcher
 from scheduler_service.routing.router import is_landmark
 
+if TYPE_CHECKING:
+    from octavo_api.v1.executor_pb2_grpc import ExecutorAsyncStub
+
+_CALL_SECONDS = 4.0
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = (0.25, 2.0)
 _HINTS_PER_TURN = 512
@@ -61,6 +69,7 @@ class PeerRegistry:
         self._was_live = False
         self._peers: dict[str, Peer] = {}  # Peers are keyed by name.
         self._tasks = asyncio.TaskGroup()
+        dispatcher.disaggregator.find_peers_hold = self._find_hold
 
     def status(self) -> list[PeerStatus]:
         mismatches = self.directory.mismatches.items()
@@ -70,10 +79,34 @@ class PeerRegistry:
             *(PeerStatus(address=address, problem=problem) for address, problem in mismatches),
         ]
 
+    async def ask_all(self, method: str, request: object) -> tuple[list[Any], list[str]]:
+        """Makes a call to every peer. Returns the answers, and why any live peer gave none."""
+        answers, problems = [], []
+
+        async def ask(peer: Peer) -> None:
+            try:
+                answers.append(await getattr(peer.stub, method)(request, timeout=_CALL_SECONDS))
+            except grpc.RpcError as error:
+                if peer.workers:
+                    problems.append(f"{peer.advert.address}: {describe(error)}")
+
+        await asyncio.gather(*map(ask, self._peers.values()))
+        return answers, problems
+
+    def find_blocks(self, address: str) -> PeerBlocks | None:
+        return PeerBlocks(address, self._find_stubs) if PeerBlocks.is_address(address) else None
+
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._follow_events())
             await self.directory.run()
+
+    def _find_hold(self, tenant: str, hold_id: int) -> PeerBlocks | None:
+        return self.find_blocks(PeerBlocks.address_of(tenant=tenant, hold_id=hold_id))
+
+    def _find_stubs(self, name: str) -> list["ExecutorAsyncStub"]:
+        """Returns the stub of the named peer, or for an empty name those of all with workers."""
+        return [it.stub for own, it in self._peers.items() if it.workers and name in ("", own)]
 
     def _update_peers(self, adverts: list[Advert]) -> None:
         by_name = {advert.name: advert for advert in adverts}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from itertools import takewhile
@@ -212,6 +213,8 @@ class BlockTraffic:
             response = worker_pb2.PullBlocksResponse()
             pool = group.device if loan.is_on_device else group.host
             self._quarantine(pool, targets[: len(wanted)])
+        if time.monotonic() > loan.expiry:
+            response.num_blocks = 0
         counters.transfer_bytes += response.num_blocks * group.spec.block_bytes
         counters.transfer_seconds += response.seconds
         counters.num_failed_transfers += response.num_blocks < len(wanted)

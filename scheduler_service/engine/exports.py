@@ -1,5 +1,6 @@
 """Keeps prompts' blocks in one worker's pools, for other workers to fetch."""
 
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -19,6 +20,7 @@ class Loan(NamedTuple):
     after_transfer: int  # Host blocks are filled once this transfer is complete.
     length: int  # of the prefix that the worker has in either pool, in blocks
     blocks: list[dict[bytes, int]]  # by cache group, and then by hash
+    expiry: float = math.inf  # Blocks that arrive after this time may have been overwritten.
 
 
 class BlockSource(Protocol):

@@ -17,6 +17,7 @@ from scheduler_service.kv.manager import KvManager
 # A subscriber that falls further behind than this gets snapshots in place of what it missed.
 _MAX_QUEUED_BYTES = 32 << 20
 _BYTES_PER_BATCH = 512  # A queued batch takes this much memory besides its contents.
+_MAX_ADAPTER_NAMES = 1 << 14
 
 
 class Snapshot(NamedTuple):
@@ -98,6 +99,14 @@ class EventFeed:
     def __init__(self) -> None:
         self.sources: dict[str, EventSource] = {}
         self.subscriptions: set[Subscription] = set()
+        # This maps a digest to the name that it was last requested by, for outside routers.
+        self.adapter_names: dict[str, str] = {}
+
+    def note_adapter(self, digest: str, name: str) -> None:
+        self.adapter_names.pop(digest, None)
+        self.adapter_names[digest] = name
+        if len(self.adapter_names) > _MAX_ADAPTER_NAMES:
+            del self.adapter_names[next(iter(self.adapter_names))]
 
     def open(self, worker: str, epoch: int, kv: KvManager) -> None:
         self.add(_LocalSource(worker, epoch, kv))

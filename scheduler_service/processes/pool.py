@@ -20,7 +20,7 @@ from octavo_api.wire.conversation import conversation_key
 from scheduler_service.adapter import Adapter
 from scheduler_service.admission.chat_images import count_images
 from scheduler_service.admission.prompts import Prompts
-from scheduler_service.engine.exports import Loan
+from scheduler_service.engine.exports import BlockSource, Loan
 from scheduler_service.engine.stats import StepStats
 from scheduler_service.events.feed import EventFeed
 from scheduler_service.model.served_model import RequestLimits, ServedModel
@@ -44,7 +44,7 @@ class EngineProcess:
     """The main process's end of one engine process, which calls this object's methods."""
 
     def __init__(
-        self, values: Mapping[str, Any], find_engine: Callable[[str], RemoteEngine | None]
+        self, values: Mapping[str, Any], find_source: Callable[[str], BlockSource | None]
     ) -> None:
         self.engines: dict[str, RemoteEngine] = {}
         self.inboxes: dict[int, Inbox] = {}
@@ -52,7 +52,7 @@ class EngineProcess:
         self.is_ready = False
         self._setting_up = asyncio.Lock()
         self.child, self._end = start_child("scheduler_service.processes", values)
-        self._find_engine = find_engine
+        self._find_source = find_source
         self._loans: dict[int, AsyncExitStack] = {}
         self._num_checks_left = _MAX_SILENT_CHECKS_STARTING
 
@@ -103,17 +103,17 @@ class EngineProcess:
             del self.engines[address]
 
     def release_hold(self, address: str, tenant: str, hold_id: int) -> None:
-        if engine := self._find_engine(address):
-            engine.exports.release(tenant, hold_id)
+        if source := self._find_source(address):
+            source.release(tenant, hold_id)
 
     async def borrow(
         self, number: int, address: str, hashes: list[bytes], transport: str
     ) -> Loan | None:
         """Has another engine keep a prefix's blocks, until `give_back` or this process's end."""
-        if not (engine := self._find_engine(address)):
+        if not (source := self._find_source(address)):
             return None
         self._loans[number] = stack = AsyncExitStack()
-        loan = await stack.enter_async_context(engine.exports.borrow(hashes, transport))
+        loan = await stack.enter_async_context(source.borrow(hashes, transport))
         if number not in self._loans:
             await stack.aclose()
         return loan
@@ -134,6 +134,8 @@ class EngineProcesses:
         credentials: Credentials,
         events: EventFeed,
     ) -> None:
+        # A scheduler with peers sets this.
+        self.find_peer_blocks: Callable[[str], BlockSource | None] = lambda address: None
         self._max_processes = max_processes
         self._values = {"log_format": log_format}
         self._settings = settings
@@ -235,7 +237,7 @@ class EngineProcesses:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     def _start_process(self) -> EngineProcess:
-        process = EngineProcess(self._values, self._find_engine)
+        process = EngineProcess(self._values, self._find_source)
         self._processes.append(process)
         task = asyncio.create_task(self._watch(process))
         self._tasks.add(task)
@@ -247,5 +249,6 @@ class EngineProcesses:
         self._processes.remove(process)
         await process.clean_up()
 
-    def _find_engine(self, address: str) -> RemoteEngine | None:
-        return next((it.engines[address] for it in self._processes if address in it.engines), None)
+    def _find_source(self, address: str) -> BlockSource | None:
+        own = (it.engines[address].exports for it in self._processes if address in it.engines)
+        return next(own, None) or self.find_peer_blocks(address)

@@ -9,7 +9,7 @@ from functools import partial
 from octavo_api.v1 import request_pb2 as pb
 from octavo_api.wire.options import RequestFeature, allows
 from scheduler_service.admission.engine_request import EngineRequest
-from scheduler_service.engine.exports import Claim
+from scheduler_service.engine.exports import BlockSource, Claim
 from scheduler_service.engine.interface import Engine
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import Target, TargetPool
@@ -49,6 +49,14 @@ class RolePools(TargetPool):
                 return Claim(target.exports, tenant, hold_id)
         return None
 
+    def find_direct(self, address: str, transport: str) -> BlockSource | None:
+        """Returns a worker's blocks, if that transport can read them on its device."""
+        for target in self.targets:
+            if isinstance(target, Engine) and target.address == address:
+                is_readable = transport and transport == target.info.kv_transport
+                return target.exports if is_readable else None
+        return None
+
     def _pools_of(self, engine: Engine) -> list[TargetPool]:
         pools = [] if engine.role == "generation" else [self.for_prefill]
         if engine.role != "context":
@@ -64,6 +72,8 @@ class Disaggregator:
     ) -> None:
         self._pools = pools
         self._choose = choose
+        # A scheduler with peers sets this. It takes a tenant and a hold's id.
+        self.find_peers_hold: Callable[[str, int], BlockSource | None] = lambda *_: None
 
     def applies_to(self, state: RequestState) -> bool:
         return bool(self._pools.num_with_roles or state.request.request_type)
@@ -85,11 +95,21 @@ class Disaggregator:
             wanted = [pools.for_decode]
         return next((pool for pool in wanted if pool.is_live), pools)
 
-    def submit(self, engine: Engine, state: RequestState, engine_request: EngineRequest) -> None:
+    def submit(
+        self,
+        engine: Engine,
+        state: RequestState,
+        engine_request: EngineRequest,
+        prefix: Claim | None,
+    ) -> None:
+        """`prefix` is what the engine should fetch if no hold has the prompt."""
         request = state.request
         claim = choose_decoder = None
         if request.request_type == pb.REQUEST_TYPE_GENERATION_ONLY:
-            claim = self._pools.find_claim(request.tenant, request.context_phase_params.hold_id)
+            hold = request.tenant, request.context_phase_params.hold_id
+            claim = self._pools.find_claim(*hold)
+            if not claim and hold[1] and (source := self.find_peers_hold(*hold)):
+                claim = Claim(source, *hold)
             if claim and (claim.source is engine.exports or not engine.has_host_pool):
                 claim.release()
                 claim = None
@@ -99,7 +119,7 @@ class Disaggregator:
             and self._should_split(state, engine_request, engine.info.tokens_per_block)
         ):
             choose_decoder = partial(self._choose_decoder, engine, engine_request)
-        engine.submit(state, engine_request, claim, choose_decoder)
+        engine.submit(state, engine_request, claim or prefix, choose_decoder)
 
     def _should_split(
         self, state: RequestState, engine_request: EngineRequest, tokens_per_block: int

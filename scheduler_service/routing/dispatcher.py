@@ -1,5 +1,6 @@
 """Sends each request to the worker that the router picks, and again if that worker is lost."""
 
+import time
 from collections.abc import Callable
 from weakref import WeakSet
 
@@ -13,6 +14,7 @@ from octavo_api.wire.multiplex import MAX_REQUEST_BYTES
 from octavo_api.wire.resume import has_logits
 from scheduler_service.admission.engine_request import EngineRequest, make_engine_request
 from scheduler_service.engine.driver import EngineDriver
+from scheduler_service.engine.exports import Claim
 from scheduler_service.engine.interface import Displaced, Engine
 from scheduler_service.model.model_info import ModelInfo
 from scheduler_service.output.request_state import RequestState
@@ -32,9 +34,9 @@ class Dispatcher:
         routing: str,
         unavailable: Callable[[], OctavoError],
     ) -> None:
-        own = RolePools()
+        self.own = own = RolePools()
         self.router = Router(routing, own)
-        self._disaggregator = Disaggregator(
+        self.disaggregator = Disaggregator(
             own, lambda engine_request, among: self._choose(engine_request, False, among)
         )
         self.failover = Failover(
@@ -60,8 +62,8 @@ class Dispatcher:
         if self._settings.redis and not state.request.is_relayed:
             state.keep_resume_state()
         among = None
-        if self._disaggregator.applies_to(state):
-            among = self._disaggregator.pool_for(
+        if self.disaggregator.applies_to(state):
+            among = self.disaggregator.pool_for(
                 state, engine_request, self._model_info.tokens_per_block
             )
         target = self._choose(engine_request, self._may_relay(state), among)
@@ -70,10 +72,13 @@ class Dispatcher:
         if state.ran_elsewhere or (state.has_started and not isinstance(target, EngineDriver)):
             state.rewind()
             engine_request = self._renew(engine_request, state.request)
-        if among and isinstance(target, Engine):
-            self._disaggregator.submit(target, state, engine_request)
+        if not isinstance(target, Engine):
+            return target.submit(state, engine_request)
+        prefix = None if state.has_started else self._find_prefix(target, engine_request, among)
+        if among:
+            self.disaggregator.submit(target, state, engine_request, prefix)
         else:
-            target.submit(state, engine_request)
+            target.submit(state, engine_request, prefix)
 
     def displace(self, requests: list[Displaced], reason: str) -> None:
         """Takes the requests of a lost worker."""
@@ -146,11 +151,41 @@ class Dispatcher:
     ) -> Target | None:
         if target := self.router.obvious_choice(may_relay, among):
             return target
+        size, adapter = (
+            self._model_info.tokens_per_block,
+            engine_request.first.blocks.adapter_digest,
+        )
+        return self.router.choose(self._hashes(engine_request), size, adapter, may_relay, among)
+
+    def _find_prefix(
+        self, engine: Engine, engine_request: EngineRequest, among: TargetPool | None
+    ) -> Claim | None:
+        """Finds a worker with so much more of the prompt that fetching it beats computing it."""
+        first, least = engine_request.first, self._settings.kv_fetch_min_tokens
+        transport, remote = engine.info.kv_transport, self.router.remote
+        if not (transport and 0 < least < first.num_prompt_tokens and first.num_scored is None):
+            return None
+        # A request that fetches from a worker would not ask its own worker's connector.
+        if engine.info.has_connector or len(self.own.targets) + len(remote.targets) < 2:
+            return None
+        hashes = self._hashes(engine_request)
+        least += engine.cached_tokens(hashes)
+        if least >= first.num_prompt_tokens:
+            return None
+        # Only a peer knows its workers' transports, and it lends nothing if they differ.
+        cached = {
+            other: other.cached_tokens(hashes)
+            for pool in (among or self.own, remote)
+            for other in pool.candidates(hashes, "", time.monotonic())
+            if not isinstance(other, Engine) or other.info.kv_transport == transport
+        }
+        best = max(cached, key=cached.__getitem__, default=None)
+        return Claim(best.exports, "", 0) if best and cached[best] >= least else None
+
+    def _hashes(self, engine_request: EngineRequest) -> list[bytes]:
         first, size = engine_request.first, self._model_info.tokens_per_block
         # The sequence keeps these hashes, so the planner need not compute them again.
         blocks, count = first.blocks, (first.num_prompt_tokens - 1) // size
         blocks.num_public_blocks = engine_request.num_public_tokens // size
         blocks.extend_hashes(self._model_info.root_hash, first.token_ids, count, size)
-        return self.router.choose(
-            blocks.hashes[:count], size, blocks.adapter_digest, may_relay, among
-        )
+        return blocks.hashes[:count]

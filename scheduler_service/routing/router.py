@@ -11,6 +11,7 @@ from itertools import count
 from typing import Protocol
 
 from scheduler_service.admission.engine_request import EngineRequest
+from scheduler_service.engine.exports import BlockSource
 from scheduler_service.output.request_state import RequestState
 
 # A worker's cost is counted in prompt tokens to compute. These are added for each request that it
@@ -34,6 +35,9 @@ _BOOKING_SECONDS = 1.0
 
 class Target(Protocol):
     """A worker that requests can be routed to. It belongs to this scheduler or to a peer."""
+
+    @property
+    def exports(self) -> BlockSource: ...
 
     @property
     def is_draining(self) -> bool: ...

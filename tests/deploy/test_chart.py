@@ -162,3 +162,33 @@ def test_an_api_server_takes_it_and_an_upgrade_keeps_its_secret(cluster, values)
         assert "warning" not in result.stderr.lower()
         manifests.append(helm("get", "manifest", name, "--namespace=default", *cluster).stdout)
     assert manifests[0] == manifests[1] and "kind: Deployment" in manifests[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "tp"),
+    [
+        ("worker.gpus=1", []),
+        ("worker.gpus=8", ["8"]),
+        ("worker.gpus=8,worker.settings.pp=2", ["4"]),
+        ("worker.gpus=8,worker.settings.tp=2", ["2"]),
+    ],
+)
+def test_a_worker_uses_all_of_its_gpus(values, tp):
+    (container,) = pod_of("worker", values)["containers"]
+    assert [it["value"] for it in container["env"] if it["name"] == "OCTAVO_TP"] == tp
+
+
+@pytest.mark.parametrize("role", ["gateway", "scheduler", "worker"])
+def test_a_pod_takes_extra_variables_and_volumes_and_a_runtime_class(role):
+    values = [
+        "runtimeClassName=nvidia",
+        *("extraEnv[0].name=HTTPS_PROXY", "extraEnv[0].value=http://proxy:3128"),
+        *("extraVolumes[0].name=prompts", "extraVolumes[0].configMap.name=system"),
+        *("extraVolumeMounts[0].name=prompts", "extraVolumeMounts[0].mountPath=/prompts"),
+    ]
+    pod = pod_of(role, ",".join(f"{role}.{it}" for it in values))
+    (container,) = pod["containers"]
+    assert pod["runtimeClassName"] == "nvidia"
+    assert {"name": "HTTPS_PROXY", "value": "http://proxy:3128"} in container["env"]
+    assert {"name": "prompts", "mountPath": "/prompts"} in container["volumeMounts"]
+    assert {"name": "prompts", "configMap": {"name": "system"}} in pod["volumes"]

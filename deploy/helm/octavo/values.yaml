@@ -32,6 +32,7 @@ allowUnauthenticated: false
 
 # In each of these three, `settings` takes those of its command, such as max_batch_size: 128.
 # The memory limit is the memory request, unless `resources.limits.memory` gives another.
+# The three `extra` lists take entries as a pod's own env, volumes and volumeMounts do.
 gateway:
   replicas: 2
   settings:
@@ -42,6 +43,10 @@ gateway:
     requests: {cpu: 1, memory: 2Gi}
   nodeSelector: {}
   tolerations: []
+  runtimeClassName: ""
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 scheduler:
   replicas: 2
@@ -56,11 +61,15 @@ scheduler:
     requests: {cpu: 2, memory: 4Gi}
   nodeSelector: {}
   tolerations: []
+  runtimeClassName: ""
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 worker:
   replicas: 2
   settings: {}
-  # 0 runs on the CPU.
+  # 0 runs on the CPU. With several, tp is their number over pp, unless `settings` gives it.
   gpus: 1
   # How long a download and a first start may take.
   startupSeconds: 1800
@@ -75,6 +84,10 @@ worker:
   sharedMemory: 2Gi
   nodeSelector: {}
   tolerations: []
+  runtimeClassName: ""
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
   # Needs an adapter, such as prometheus-adapter, that offers the metric as an external one.
   autoscaling:
     enabled: false

@@ -114,12 +114,24 @@ class KvCacheSettings(RedisSettings):
     context_hold_seconds: float = setting(
         60.0, "How long a context phase's blocks wait to be claimed.", range=(0, 1e6)
     )
+    kv_fetch_min_tokens: int = setting(
+        512,
+        "A worker fetches a prefix from another's device if that saves computing this many tokens. "
+        "0 means never.",
+        range=(0, 1 << 30),
+    )
     public_prefix: tuple[str, ...] = setting(
         (),
         "A file with a prompt's start that all tenants share, such as a system prompt, or a folder "
         "of such files; repeatable. Edits apply without a restart.",
     )
     kv_event_tokens: bool = setting(False, "Put prompts' and outputs' token ids in KV events.")
+    kv_events_endpoint: str | None = setting(
+        None,
+        "A ZeroMQ endpoint for KV events in vLLM's format, which llm-d and Dynamo read. "
+        "tcp://*:PORT listens, and tcp://HOST:PORT connects.",
+    )
+    kv_events_topic: str = setting("", "The topic of those events. llm-d wants kv@POD@MODEL.")
     redis_stream_bytes: int = setting(
         256 << 20, "About the most bytes of events kept for each worker.", range=(1 << 10, 1 << 40)
     )

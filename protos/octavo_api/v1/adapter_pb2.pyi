@@ -781,12 +781,17 @@ class ResetAdapterDeviceCacheRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    IS_RELAYED_FIELD_NUMBER: _builtins.int
+    is_relayed: _builtins.bool
+    """Set by a scheduler that passes the call on to its peers, which pass it no further."""
     def __init__(
         self,
+        *,
+        is_relayed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_relayed", b"is_relayed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

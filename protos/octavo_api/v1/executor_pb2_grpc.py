@@ -133,6 +133,16 @@ class ExecutorStub:
                 request_serializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.SerializeToString,
                 response_deserializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.FromString,
                 _registered_method=True)
+        self.LendBlocks = channel.unary_unary(
+                '/octavo_api.v1.Executor/LendBlocks',
+                request_serializer=octavo__api_dot_v1_dot_kv__pb2.LendBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_kv__pb2.LendBlocksResponse.FromString,
+                _registered_method=True)
+        self.ReturnBlocks = channel.unary_unary(
+                '/octavo_api.v1.Executor/ReturnBlocks',
+                request_serializer=octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksRequest.SerializeToString,
+                response_deserializer=octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksResponse.FromString,
+                _registered_method=True)
         self.AddAdapter = channel.stream_unary(
                 '/octavo_api.v1.Executor/AddAdapter',
                 request_serializer=octavo__api_dot_v1_dot_adapter__pb2.AddAdapterRequest.SerializeToString,
@@ -303,6 +313,20 @@ class ExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LendBlocks(self, request, context):
+        """Keeps a worker's KV blocks while another scheduler's worker fetches them. Only for schedulers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReturnBlocks(self, request, context):
+        """Ends a loan before it expires.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AddAdapter(self, request_iterator, context):
         """Stores an adapter durably and points a name at it. Requests that are already
         open keep the weights that they started with.
@@ -445,6 +469,16 @@ def add_ExecutorServicer_to_server(servicer, server):
                     servicer.ResetPrefixCache,
                     request_deserializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.FromString,
                     response_serializer=octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.SerializeToString,
+            ),
+            'LendBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.LendBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_kv__pb2.LendBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_kv__pb2.LendBlocksResponse.SerializeToString,
+            ),
+            'ReturnBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReturnBlocks,
+                    request_deserializer=octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksRequest.FromString,
+                    response_serializer=octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksResponse.SerializeToString,
             ),
             'AddAdapter': grpc.stream_unary_rpc_method_handler(
                     servicer.AddAdapter,
@@ -970,6 +1004,60 @@ class Executor:
             '/octavo_api.v1.Executor/ResetPrefixCache',
             octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheRequest.SerializeToString,
             octavo__api_dot_v1_dot_kv__pb2.ResetPrefixCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LendBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/LendBlocks',
+            octavo__api_dot_v1_dot_kv__pb2.LendBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_kv__pb2.LendBlocksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReturnBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/octavo_api.v1.Executor/ReturnBlocks',
+            octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksRequest.SerializeToString,
+            octavo__api_dot_v1_dot_kv__pb2.ReturnBlocksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -82,6 +82,10 @@ class ExecutorStub:
     """Ends a pin before it expires."""
     ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ResetPrefixCacheRequest, _kv_pb2.ResetPrefixCacheResponse]
     """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
+    LendBlocks: _grpc.UnaryUnaryMultiCallable[_kv_pb2.LendBlocksRequest, _kv_pb2.LendBlocksResponse]
+    """Keeps a worker's KV blocks while another scheduler's worker fetches them. Only for schedulers."""
+    ReturnBlocks: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ReturnBlocksRequest, _kv_pb2.ReturnBlocksResponse]
+    """Ends a loan before it expires."""
     AddAdapter: _grpc.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -146,6 +150,10 @@ class ExecutorAsyncStub(ExecutorStub):
     """Ends a pin before it expires."""
     ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_kv_pb2.ResetPrefixCacheRequest, _kv_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
     """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
+    LendBlocks: _aio.UnaryUnaryMultiCallable[_kv_pb2.LendBlocksRequest, _kv_pb2.LendBlocksResponse]  # type: ignore[assignment]
+    """Keeps a worker's KV blocks while another scheduler's worker fetches them. Only for schedulers."""
+    ReturnBlocks: _aio.UnaryUnaryMultiCallable[_kv_pb2.ReturnBlocksRequest, _kv_pb2.ReturnBlocksResponse]  # type: ignore[assignment]
+    """Ends a loan before it expires."""
     AddAdapter: _aio.StreamUnaryMultiCallable[_adapter_pb2.AddAdapterRequest, _adapter_pb2.AddAdapterResponse]  # type: ignore[assignment]
     """Stores an adapter durably and points a name at it. Requests that are already
     open keep the weights that they started with.
@@ -315,6 +323,22 @@ class ExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_kv_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_kv_pb2.ResetPrefixCacheResponse]]:
         """Empties the prefix caches, on the devices and the hosts. A connector's store stays."""
+
+    @_abc_1.abstractmethod
+    def LendBlocks(
+        self,
+        request: _kv_pb2.LendBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.LendBlocksResponse, _abc.Awaitable[_kv_pb2.LendBlocksResponse]]:
+        """Keeps a worker's KV blocks while another scheduler's worker fetches them. Only for schedulers."""
+
+    @_abc_1.abstractmethod
+    def ReturnBlocks(
+        self,
+        request: _kv_pb2.ReturnBlocksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.ReturnBlocksResponse, _abc.Awaitable[_kv_pb2.ReturnBlocksResponse]]:
+        """Ends a loan before it expires."""
 
     @_abc_1.abstractmethod
     def AddAdapter(

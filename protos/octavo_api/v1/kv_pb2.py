@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16octavo_api/v1/kv.proto\x12\roctavo_api.v1\"D\n\tRetention\x12\x15\n\x08priority\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x64uration_ms\x18\x02 \x01(\rB\x0b\n\t_priority\"f\n\x0eRangeRetention\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x10\n\x03\x65nd\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12+\n\tretention\x18\x03 \x01(\x0b\x32\x18.octavo_api.v1.RetentionB\x06\n\x04_end\"\xd3\x01\n\x0eKvCacheOptions\x12\x12\n\ncache_salt\x18\x01 \x01(\t\x12\x37\n\x10retention_ranges\x18\x02 \x03(\x0b\x32\x1d.octavo_api.v1.RangeRetention\x12\x32\n\x10\x64\x65\x63ode_retention\x18\x03 \x01(\x0b\x32\x18.octavo_api.v1.Retention\x12\x0e\n\x06pin_ms\x18\x04 \x01(\r\x12\x18\n\x10return_block_ids\x18\x05 \x01(\x08\x12\x16\n\x0eretention_hint\x18\x06 \x01(\x08\"\x1f\n\nBlockTable\x12\x11\n\tblock_ids\x18\x01 \x03(\x05\"k\n\rKvCacheResult\x12\x0e\n\x06pin_id\x18\x01 \x01(\x04\x12\x19\n\x11num_pinned_blocks\x18\x02 \x01(\x05\x12/\n\x0c\x62lock_tables\x18\x03 \x03(\x0b\x32\x19.octavo_api.v1.BlockTable\"4\n\x12UnpinBlocksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\x04\"\'\n\x13UnpinBlocksResponse\x12\x10\n\x08unpinned\x18\x01 \x01(\x08\"\x19\n\x17ResetPrefixCacheRequest\"\x1a\n\x18ResetPrefixCacheResponse\"\xd1\x01\n\nCacheGroup\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x15\n\rwindow_tokens\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x13\n\x0bsink_tokens\x18\x04 \x01(\x05\x12\x17\n\x0fnum_host_blocks\x18\x05 \x01(\x05\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x03\x12&\n\x04kind\x18\x07 \x01(\x0e\x32\x18.octavo_api.v1.CacheKind\x12\x1d\n\x15max_grown_host_blocks\x18\x08 \x01(\x05\"\x92\x01\n\x07KvBlock\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x13\n\x0bparent_hash\x18\x02 \x01(\x0c\x12\x12\n\nnum_tokens\x18\x03 \x01(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_level\x18\x06 \x01(\x05\x12\x10\n\x08priority\x18\x07 \x01(\x05\"c\n\tKvCreated\x12)\n\x06groups\x18\x01 \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x18\n\x10tokens_per_block\x18\x02 \x01(\x05\x12\x11\n\troot_hash\x18\x03 \x01(\x0c\"2\n\x08KvStored\x12&\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x16.octavo_api.v1.KvBlock\"\x1b\n\tKvRemoved\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\"n\n\x08KvUpdate\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x17\n\x0fold_cache_level\x18\x02 \x01(\x05\x12\x13\n\x0b\x63\x61\x63he_level\x18\x03 \x01(\x05\x12\x14\n\x0cold_priority\x18\x04 \x01(\x05\x12\x10\n\x08priority\x18\x05 \x01(\x05\"5\n\tKvUpdated\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.octavo_api.v1.KvUpdate\"\xd0\x01\n\x07KvEvent\x12\x10\n\x08\x65vent_id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x15\n\rwindow_tokens\x18\x03 \x01(\x05\x12)\n\x06stored\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.KvStoredH\x00\x12+\n\x07removed\x18\x05 \x01(\x0b\x32\x18.octavo_api.v1.KvRemovedH\x00\x12+\n\x07updated\x18\x06 \x01(\x0b\x32\x18.octavo_api.v1.KvUpdatedH\x00\x42\x08\n\x06\x63hange\"\x87\x02\n\x0cKvEventBatch\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\x05\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12)\n\x07\x63reated\x18\x04 \x01(\x0b\x32\x18.octavo_api.v1.KvCreated\x12\x1a\n\rsnapshot_part\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rends_snapshot\x18\x06 \x01(\x08\x12&\n\x06\x65vents\x18\x07 \x03(\x0b\x32\x16.octavo_api.v1.KvEvent\x12\x15\n\rnext_event_id\x18\x08 \x01(\x04\x12\x11\n\tis_closed\x18\t \x01(\x08\x42\x10\n\x0e_snapshot_part\"\x16\n\x14WatchKvEventsRequest*\x80\x01\n\tCacheKind\x12\x1a\n\x16\x43\x41\x43HE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_LATENT\x10\x01\x12\x14\n\x10\x43\x41\x43HE_KIND_CROSS\x10\x02\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x03\x12\x14\n\x10\x43\x41\x43HE_KIND_EMPTY\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16octavo_api/v1/kv.proto\x12\roctavo_api.v1\"D\n\tRetention\x12\x15\n\x08priority\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0b\x64uration_ms\x18\x02 \x01(\rB\x0b\n\t_priority\"f\n\x0eRangeRetention\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x10\n\x03\x65nd\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12+\n\tretention\x18\x03 \x01(\x0b\x32\x18.octavo_api.v1.RetentionB\x06\n\x04_end\"\xd3\x01\n\x0eKvCacheOptions\x12\x12\n\ncache_salt\x18\x01 \x01(\t\x12\x37\n\x10retention_ranges\x18\x02 \x03(\x0b\x32\x1d.octavo_api.v1.RangeRetention\x12\x32\n\x10\x64\x65\x63ode_retention\x18\x03 \x01(\x0b\x32\x18.octavo_api.v1.Retention\x12\x0e\n\x06pin_ms\x18\x04 \x01(\r\x12\x18\n\x10return_block_ids\x18\x05 \x01(\x08\x12\x16\n\x0eretention_hint\x18\x06 \x01(\x08\"\x1f\n\nBlockTable\x12\x11\n\tblock_ids\x18\x01 \x03(\x05\"k\n\rKvCacheResult\x12\x0e\n\x06pin_id\x18\x01 \x01(\x04\x12\x19\n\x11num_pinned_blocks\x18\x02 \x01(\x05\x12/\n\x0c\x62lock_tables\x18\x03 \x03(\x0b\x32\x19.octavo_api.v1.BlockTable\"H\n\x12UnpinBlocksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06pin_id\x18\x02 \x01(\x04\x12\x12\n\nis_relayed\x18\x03 \x01(\x08\"\'\n\x13UnpinBlocksResponse\x12\x10\n\x08unpinned\x18\x01 \x01(\x08\"-\n\x17ResetPrefixCacheRequest\x12\x12\n\nis_relayed\x18\x01 \x01(\x08\"\x1a\n\x18ResetPrefixCacheResponse\"{\n\x11LendBlocksRequest\x12\x12\n\nis_relayed\x18\x01 \x01(\x08\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x0f\n\x07hold_id\x18\x03 \x01(\x04\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x0e\n\x06hashes\x18\x05 \x03(\x0c\x12\x11\n\ttransport\x18\x06 \x01(\t\"/\n\nLentBlocks\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x11\n\tblock_ids\x18\x02 \x03(\x05\"\xb5\x01\n\x12LendBlocksResponse\x12\x0f\n\x07loan_id\x18\x01 \x01(\x04\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x15\n\rfencing_token\x18\x03 \x01(\x04\x12\x14\n\x0cis_on_device\x18\x04 \x01(\x08\x12\x16\n\x0e\x61\x66ter_transfer\x18\x05 \x01(\x03\x12\x0e\n\x06length\x18\x06 \x01(\x05\x12)\n\x06groups\x18\x07 \x03(\x0b\x32\x19.octavo_api.v1.LentBlocks\"&\n\x13ReturnBlocksRequest\x12\x0f\n\x07loan_id\x18\x01 \x01(\x04\"\x16\n\x14ReturnBlocksResponse\"\xd1\x01\n\nCacheGroup\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x15\n\rwindow_tokens\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x13\n\x0bsink_tokens\x18\x04 \x01(\x05\x12\x17\n\x0fnum_host_blocks\x18\x05 \x01(\x05\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x03\x12&\n\x04kind\x18\x07 \x01(\x0e\x32\x18.octavo_api.v1.CacheKind\x12\x1d\n\x15max_grown_host_blocks\x18\x08 \x01(\x05\"\x92\x01\n\x07KvBlock\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x13\n\x0bparent_hash\x18\x02 \x01(\x0c\x12\x12\n\nnum_tokens\x18\x03 \x01(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x05 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_level\x18\x06 \x01(\x05\x12\x10\n\x08priority\x18\x07 \x01(\x05\"c\n\tKvCreated\x12)\n\x06groups\x18\x01 \x03(\x0b\x32\x19.octavo_api.v1.CacheGroup\x12\x18\n\x10tokens_per_block\x18\x02 \x01(\x05\x12\x11\n\troot_hash\x18\x03 \x01(\x0c\"2\n\x08KvStored\x12&\n\x06\x62locks\x18\x01 \x03(\x0b\x32\x16.octavo_api.v1.KvBlock\"\x1b\n\tKvRemoved\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\"n\n\x08KvUpdate\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x17\n\x0fold_cache_level\x18\x02 \x01(\x05\x12\x13\n\x0b\x63\x61\x63he_level\x18\x03 \x01(\x05\x12\x14\n\x0cold_priority\x18\x04 \x01(\x05\x12\x10\n\x08priority\x18\x05 \x01(\x05\"5\n\tKvUpdated\x12(\n\x07updates\x18\x01 \x03(\x0b\x32\x17.octavo_api.v1.KvUpdate\"\xd0\x01\n\x07KvEvent\x12\x10\n\x08\x65vent_id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x15\n\rwindow_tokens\x18\x03 \x01(\x05\x12)\n\x06stored\x18\x04 \x01(\x0b\x32\x17.octavo_api.v1.KvStoredH\x00\x12+\n\x07removed\x18\x05 \x01(\x0b\x32\x18.octavo_api.v1.KvRemovedH\x00\x12+\n\x07updated\x18\x06 \x01(\x0b\x32\x18.octavo_api.v1.KvUpdatedH\x00\x42\x08\n\x06\x63hange\"\x87\x02\n\x0cKvEventBatch\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\x05\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12)\n\x07\x63reated\x18\x04 \x01(\x0b\x32\x18.octavo_api.v1.KvCreated\x12\x1a\n\rsnapshot_part\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rends_snapshot\x18\x06 \x01(\x08\x12&\n\x06\x65vents\x18\x07 \x03(\x0b\x32\x16.octavo_api.v1.KvEvent\x12\x15\n\rnext_event_id\x18\x08 \x01(\x04\x12\x11\n\tis_closed\x18\t \x01(\x08\x42\x10\n\x0e_snapshot_part\"\x16\n\x14WatchKvEventsRequest*\x80\x01\n\tCacheKind\x12\x1a\n\x16\x43\x41\x43HE_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_LATENT\x10\x01\x12\x14\n\x10\x43\x41\x43HE_KIND_CROSS\x10\x02\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x03\x12\x14\n\x10\x43\x41\x43HE_KIND_EMPTY\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'octavo_api.v1.kv_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CACHEKIND']._serialized_start=1933
-  _globals['_CACHEKIND']._serialized_end=2061
+  _globals['_CACHEKIND']._serialized_start=2395
+  _globals['_CACHEKIND']._serialized_end=2523
   _globals['_RETENTION']._serialized_start=41
   _globals['_RETENTION']._serialized_end=109
   _globals['_RANGERETENTION']._serialized_start=111
@@ -44,31 +44,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_KVCACHERESULT']._serialized_start=462
   _globals['_KVCACHERESULT']._serialized_end=569
   _globals['_UNPINBLOCKSREQUEST']._serialized_start=571
-  _globals['_UNPINBLOCKSREQUEST']._serialized_end=623
-  _globals['_UNPINBLOCKSRESPONSE']._serialized_start=625
-  _globals['_UNPINBLOCKSRESPONSE']._serialized_end=664
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=666
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=691
-  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=693
-  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=719
-  _globals['_CACHEGROUP']._serialized_start=722
-  _globals['_CACHEGROUP']._serialized_end=931
-  _globals['_KVBLOCK']._serialized_start=934
-  _globals['_KVBLOCK']._serialized_end=1080
-  _globals['_KVCREATED']._serialized_start=1082
-  _globals['_KVCREATED']._serialized_end=1181
-  _globals['_KVSTORED']._serialized_start=1183
-  _globals['_KVSTORED']._serialized_end=1233
-  _globals['_KVREMOVED']._serialized_start=1235
-  _globals['_KVREMOVED']._serialized_end=1262
-  _globals['_KVUPDATE']._serialized_start=1264
-  _globals['_KVUPDATE']._serialized_end=1374
-  _globals['_KVUPDATED']._serialized_start=1376
-  _globals['_KVUPDATED']._serialized_end=1429
-  _globals['_KVEVENT']._serialized_start=1432
-  _globals['_KVEVENT']._serialized_end=1640
-  _globals['_KVEVENTBATCH']._serialized_start=1643
-  _globals['_KVEVENTBATCH']._serialized_end=1906
-  _globals['_WATCHKVEVENTSREQUEST']._serialized_start=1908
-  _globals['_WATCHKVEVENTSREQUEST']._serialized_end=1930
+  _globals['_UNPINBLOCKSREQUEST']._serialized_end=643
+  _globals['_UNPINBLOCKSRESPONSE']._serialized_start=645
+  _globals['_UNPINBLOCKSRESPONSE']._serialized_end=684
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=686
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=731
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=733
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=759
+  _globals['_LENDBLOCKSREQUEST']._serialized_start=761
+  _globals['_LENDBLOCKSREQUEST']._serialized_end=884
+  _globals['_LENTBLOCKS']._serialized_start=886
+  _globals['_LENTBLOCKS']._serialized_end=933
+  _globals['_LENDBLOCKSRESPONSE']._serialized_start=936
+  _globals['_LENDBLOCKSRESPONSE']._serialized_end=1117
+  _globals['_RETURNBLOCKSREQUEST']._serialized_start=1119
+  _globals['_RETURNBLOCKSREQUEST']._serialized_end=1157
+  _globals['_RETURNBLOCKSRESPONSE']._serialized_start=1159
+  _globals['_RETURNBLOCKSRESPONSE']._serialized_end=1181
+  _globals['_CACHEGROUP']._serialized_start=1184
+  _globals['_CACHEGROUP']._serialized_end=1393
+  _globals['_KVBLOCK']._serialized_start=1396
+  _globals['_KVBLOCK']._serialized_end=1542
+  _globals['_KVCREATED']._serialized_start=1544
+  _globals['_KVCREATED']._serialized_end=1643
+  _globals['_KVSTORED']._serialized_start=1645
+  _globals['_KVSTORED']._serialized_end=1695
+  _globals['_KVREMOVED']._serialized_start=1697
+  _globals['_KVREMOVED']._serialized_end=1724
+  _globals['_KVUPDATE']._serialized_start=1726
+  _globals['_KVUPDATE']._serialized_end=1836
+  _globals['_KVUPDATED']._serialized_start=1838
+  _globals['_KVUPDATED']._serialized_end=1891
+  _globals['_KVEVENT']._serialized_start=1894
+  _globals['_KVEVENT']._serialized_end=2102
+  _globals['_KVEVENTBATCH']._serialized_start=2105
+  _globals['_KVEVENTBATCH']._serialized_end=2368
+  _globals['_WATCHKVEVENTSREQUEST']._serialized_start=2370
+  _globals['_WATCHKVEVENTSREQUEST']._serialized_end=2392
 # @@protoc_insertion_point(module_scope)

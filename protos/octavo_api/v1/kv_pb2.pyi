@@ -233,19 +233,23 @@ class UnpinBlocksRequest(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     PIN_ID_FIELD_NUMBER: _builtins.int
+    IS_RELAYED_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """The tenant whose request made it."""
     pin_id: _builtins.int
     """From its KvCacheResult."""
+    is_relayed: _builtins.bool
+    """Set by a scheduler that passes the call on to its peers, which pass it no further."""
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         pin_id: _builtins.int = ...,
+        is_relayed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pin_id", b"pin_id", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_relayed", b"is_relayed", "pin_id", b"pin_id", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -279,12 +283,17 @@ class ResetPrefixCacheRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    IS_RELAYED_FIELD_NUMBER: _builtins.int
+    is_relayed: _builtins.bool
+    """Set by a scheduler that passes the call on to its peers, which pass it no further."""
     def __init__(
         self,
+        *,
+        is_relayed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_relayed", b"is_relayed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,6 +315,167 @@ class ResetPrefixCacheResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetPrefixCacheResponse: _TypeAlias = ResetPrefixCacheResponse  # noqa: Y015
+
+@_typing.final
+class LendBlocksRequest(_message.Message):
+    """Asks for the blocks of the longest cached prefix of a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_RELAYED_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    HOLD_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    is_relayed: _builtins.bool
+    """Must be true. No API key may set it."""
+    worker: _builtins.str
+    """The worker that has the blocks. It lends them only if it has the borrower's transport."""
+    hold_id: _builtins.int
+    """In place of a worker, a hold from `ContextPhaseParams`, which the loan ends."""
+    tenant: _builtins.str
+    """The tenant of that hold."""
+    transport: _builtins.str
+    """The borrowing worker's `kv_transport`."""
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The hashes of the prompt's blocks."""
+
+    def __init__(
+        self,
+        *,
+        is_relayed: _builtins.bool = ...,
+        worker: _builtins.str = ...,
+        hold_id: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "hold_id", b"hold_id", "is_relayed", b"is_relayed", "tenant", b"tenant", "transport", b"transport", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LendBlocksRequest: _TypeAlias = LendBlocksRequest  # noqa: Y015
+
+@_typing.final
+class LentBlocks(_message.Message):
+    """The lent blocks of one cache group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HASHES_FIELD_NUMBER: _builtins.int
+    BLOCK_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Their hashes."""
+
+    @_builtins.property
+    def block_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their ids, in the same order."""
+
+    def __init__(
+        self,
+        *,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        block_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_ids", b"block_ids", "hashes", b"hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LentBlocks: _TypeAlias = LentBlocks  # noqa: Y015
+
+@_typing.final
+class LendBlocksResponse(_message.Message):
+    """Blocks that are kept until they are returned, for at most 30 s."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAN_ID_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    FENCING_TOKEN_FIELD_NUMBER: _builtins.int
+    IS_ON_DEVICE_FIELD_NUMBER: _builtins.int
+    AFTER_TRANSFER_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    loan_id: _builtins.int
+    """The id to give to ReturnBlocks, or 0 if nothing was lent."""
+    worker: _builtins.str
+    """The address of the worker that has them."""
+    fencing_token: _builtins.int
+    """From that worker's lease."""
+    is_on_device: _builtins.bool
+    """Whether they are in the device pool, and not in the host pool."""
+    after_transfer: _builtins.int
+    """Host blocks are filled once this transfer is complete."""
+    length: _builtins.int
+    """The blocks in the prefix that the worker has in either pool."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___LentBlocks]:
+        """One entry for each cache group."""
+
+    def __init__(
+        self,
+        *,
+        loan_id: _builtins.int = ...,
+        worker: _builtins.str = ...,
+        fencing_token: _builtins.int = ...,
+        is_on_device: _builtins.bool = ...,
+        after_transfer: _builtins.int = ...,
+        length: _builtins.int = ...,
+        groups: _abc.Iterable[Global___LentBlocks] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_transfer", b"after_transfer", "fencing_token", b"fencing_token", "groups", b"groups", "is_on_device", b"is_on_device", "length", b"length", "loan_id", b"loan_id", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LendBlocksResponse: _TypeAlias = LendBlocksResponse  # noqa: Y015
+
+@_typing.final
+class ReturnBlocksRequest(_message.Message):
+    """Ends a loan."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOAN_ID_FIELD_NUMBER: _builtins.int
+    loan_id: _builtins.int
+    """From its LendBlocksResponse."""
+    def __init__(
+        self,
+        *,
+        loan_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loan_id", b"loan_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReturnBlocksRequest: _TypeAlias = ReturnBlocksRequest  # noqa: Y015
+
+@_typing.final
+class ReturnBlocksResponse(_message.Message):
+    """The loan has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReturnBlocksResponse: _TypeAlias = ReturnBlocksResponse  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):

@@ -6,6 +6,7 @@ from collections import deque
 
 from scheduler_service.admission.engine_request import EngineRequest
 from scheduler_service.bench.fleet.worker import TOKENS_PER_BLOCK
+from scheduler_service.engine.exports import BlockSource
 from scheduler_service.output.request_state import RequestState
 from scheduler_service.routing.router import Router
 
@@ -15,6 +16,8 @@ _PREFIX_BLOCKS, _OWN_BLOCKS = 64, 4
 
 
 class PaperWorker:
+    exports: BlockSource  # The router itself never reads this.
+
     def __init__(self) -> None:
         self.is_draining = False
         self.num_requests = 0

@@ -1,12 +1,16 @@
 """KV moves from one worker's device pools straight to another's. On a CPU, that takes NIXL."""
 
+import time
 from importlib.util import find_spec
 
 import pytest
 
+from tests.support.checkpoints import save_tiny
 from tests.support.disaggregation import ROLES, SAMPLED, assert_same, growth, new_prompt, start_pair
 from tests.support.families import qwen3_next
-from tests.support.serving import generate_all
+from tests.support.fleets import SimulatedFleet
+from tests.support.programs import start_worker
+from tests.support.serving import generate_all, wait_for
 
 pytestmark = pytest.mark.skipif(not find_spec("nixl"), reason="needs the nixl extra")
 
@@ -55,3 +59,46 @@ def test_a_source_that_is_leased_anew_is_read_anew(pair):
         assert generation("transfer_bytes") > 0
         assert generation("num_failed_transfers") == 0
     assert_same(result, pair.ordinary(prompt, **SAMPLED))
+
+
+@pytest.fixture(scope="module")
+def peers(tmp_path_factory):
+    """Two schedulers with a worker each. Neither relays, because it takes its own in turn."""
+    model = save_tiny(tmp_path_factory.mktemp("model"))
+    with SimulatedFleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        flags = (*FLAGS, "--kv-host-bytes", 2 << 20, "--redis", fleet.redis.url)
+        for _ in range(2):
+            fleet.enter_context(start_worker(model, *flags))
+        both = [fleet.add_scheduler(routing="round-robin", kv_fetch_min_tokens=64) for _ in "ab"]
+        wait_for(lambda: all(len(it.held()) == 1 for it in both), "a worker for each", 120)
+        for scheduler in both:
+            scheduler.wait_for_peer_workers(1)
+        yield [scheduler.client for scheduler in both]
+
+
+def test_a_peers_long_prefix_is_fetched_and_a_short_one_is_computed(peers):
+    first, second = peers
+    prompts = [new_prompt(60), new_prompt(200)]
+    expected = [first.generate(prompt, **SAMPLED) for prompt in prompts]
+    time.sleep(3)  # A peer's KV events lag by up to a second.
+    for prompt, its, num_cached in zip(prompts, expected, (0, 192), strict=True):
+        result = second.generate(prompt, **SAMPLED)
+        assert_same(result, its)
+        assert result.usage.num_cached_tokens // 16 * 16 == num_cached
+    assert second.generate(prompts[1], tenant="other", **SAMPLED).usage.num_cached_tokens == 0
+
+
+def test_a_hold_is_claimed_through_another_scheduler(peers):
+    first, second = peers
+    prompt = new_prompt(60)
+    params = first.generate(prompt, request_type="context_only", **SAMPLED).context_phase_params
+    options = SAMPLED | {"request_type": "generation_only", "context_phase_params": params}
+    assert second.generate(prompt, tenant="other", **options).usage.num_cached_tokens == 0
+    result = second.generate(prompt, **options)
+    assert result.usage.num_cached_tokens == 48
+    assert_same(result, first.generate(prompt, cache_salt="new", **SAMPLED))
+
+    def is_kept():
+        return any(w.num_held_blocks or w.kv_cache.used_num_blocks for w in first.status().workers)
+
+    wait_for(lambda: not is_kept(), "the hold and the loan to end", 10)

@@ -70,6 +70,18 @@ def test_an_adapter_registered_where_there_is_no_worker_is_served(pair, chat_mod
     assert relayed.logprobs != front.client.generate(PROMPT, **OPTIONS).logprobs
 
 
+def test_unpinning_and_resets_reach_the_peers_workers(pair):
+    front, holder = pair
+    prompt, options = list(range(5, 60)), {"max_tokens": 1, "tenant": "a"}
+    pin_id = holder.client.generate(prompt, pin_ms=60_000, **options).kv_cache.pin_id
+    assert not front.client.unpin(pin_id, tenant="b")
+    assert front.client.unpin(pin_id, tenant="a")
+    assert not holder.client.unpin(pin_id, tenant="a")
+    assert holder.client.generate(prompt, **options).usage.num_cached_tokens
+    front.client.reset_prefix_cache()
+    assert not holder.client.generate(prompt, **options).usage.num_cached_tokens
+
+
 def test_callbacks_errors_and_endings_cross_a_relay(pair):
     front, holder = pair
 

@@ -30,6 +30,9 @@ securityContext:
   fsGroup: 1000
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+{{- with $own.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
 imagePullSecrets: {{ toJson $root.Values.image.pullSecrets }}
 nodeSelector: {{ toJson $own.nodeSelector }}
 tolerations: {{ toJson $own.tolerations }}
@@ -77,6 +80,9 @@ env:
   - name: OCTAVO_{{ upper $name | replace "-" "_" }}
     value: {{ include "octavo.text" $value | quote }}
   {{- end }}
+  {{- range (index $values $role).extraEnv }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
 {{/* The memory limit defaults to the request, so that a pod takes no more than its node set aside. */}}
@@ -112,15 +118,22 @@ keys: {{ $secrets.apiKeys }}
 {{- end }}
 {{- end }}
 
-{{- define "octavo.secretMounts" -}}
+{{/* These two list the Secrets, and then whatever the values add for the role. */}}
+{{- define "octavo.mounts" -}}
 {{- range $name, $_ := include "octavo.secretNames" . | fromYaml }}
 - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
 {{- end }}
+{{- range (index (first .).Values (last .)).extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
-{{- define "octavo.secretVolumes" -}}
+{{- define "octavo.volumes" -}}
 {{- range $name, $secret := include "octavo.secretNames" . | fromYaml }}
 - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}, defaultMode: 288}}
+{{- end }}
+{{- range (index (first .).Values (last .)).extraVolumes }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 

@@ -42,8 +42,8 @@ spec:
             periodSeconds: 5
           {{- include "octavo.linger" . | nindent 10 }}
           resources: {{ include "octavo.resources" .Values.gateway }}
-          volumeMounts: {{- include "octavo.secretMounts" $role | indent 12 }}
-      volumes: {{- include "octavo.secretVolumes" $role | indent 8 }}
+          volumeMounts: {{- include "octavo.mounts" $role | indent 12 }}
+      volumes: {{- include "octavo.volumes" $role | indent 8 }}
 ---
 apiVersion: v1
 kind: Service

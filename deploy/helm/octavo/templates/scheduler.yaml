@@ -27,12 +27,12 @@ spec:
           resources: {{ include "octavo.resources" .Values.scheduler }}
           volumeMounts:
             - {name: store, mountPath: /state}
-            {{- include "octavo.secretMounts" $role | indent 12 }}
+            {{- include "octavo.mounts" $role | indent 12 }}
       volumes:
         - name: store
           persistentVolumeClaim:
             claimName: {{ $store.existingClaim | default (print (include "octavo.name" .) "-store") }}
-        {{- include "octavo.secretVolumes" $role | indent 8 }}
+        {{- include "octavo.volumes" $role | indent 8 }}
 ---
 apiVersion: v1
 kind: Service

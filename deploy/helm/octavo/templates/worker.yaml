@@ -22,6 +22,13 @@ spec:
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}
             {{- end }}
+            {{- if and (gt (int $worker.gpus) 1) (not (hasKey $worker.settings "tp")) }}
+            {{- $stages := get $worker.settings "pp" | default 1 | int }}
+            {{- if mod (int $worker.gpus) $stages }}
+            {{- fail "worker.settings.pp must divide worker.gpus" }}
+            {{- end }}
+            - {name: OCTAVO_TP, value: {{ div (int $worker.gpus) $stages | quote }}}
+            {{- end }}
           args: [worker, {{ quote .Values.model }}, --device, {{ empty $worker.gpus | ternary "cpu" "cuda" }}]
           ports: [{name: grpc, containerPort: 50061}]
           startupProbe:
@@ -35,7 +42,7 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
-            {{- include "octavo.secretMounts" $role | indent 12 }}
+            {{- include "octavo.mounts" $role | indent 12 }}
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $worker.sharedMemory }}}
@@ -45,7 +52,7 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
-        {{- include "octavo.secretVolumes" $role | indent 8 }}
+        {{- include "octavo.volumes" $role | indent 8 }}
 {{- with $worker.autoscaling }}
 {{- if .enabled }}
 ---

@@ -378,7 +378,7 @@ RULES: dict[str, Rule] = {
     ),
     **_refused("ssl-ca-certs ssl-cert-reqs", "HTTP callers are checked only by their keys", "0"),
     **_refused("kv-transfer-config", "Octavo's disaggregation uses --role and --kv-connector"),
-    **_refused("kv-events-config", "Octavo sends KV events over gRPC, or to --redis"),
+    **_refused("kv-events-config", "Octavo takes --kv-events-endpoint and --kv-events-topic"),
     **_refused("nnodes", "a worker's ranks share one machine", "1"),
     **_refused("node-rank", "a worker's ranks share one machine", "0"),
     **_refused(
