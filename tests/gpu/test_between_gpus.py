@@ -23,7 +23,13 @@ SETTINGS |= {"max_model_len": 8192, "max_batch_size": 8}
 def test_a_prompts_kv_moves_between_two_workers_and_changes_no_output(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(STANDARD_CONFIG))
     flags = [f"--{name.replace('_', '-')}={it}" for name, it in SETTINGS.items() if it is not True]
-    flags += ["--random-weights", "--no-adapters", "--kv-host-bytes", 64 << 20]
+    flags += [
+        "--random-weights",
+        "--no-adapters",
+        "--kv-transport=auto",
+        "--kv-host-bytes",
+        64 << 20,
+    ]
     options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True}
     # Pacing would cut the same prompt differently on each worker, which changes its rounding.
     with start_pair(tmp_path, *flags, is_proxied=False, planning=("--step-target-ms", 0)) as pair:

@@ -45,7 +45,7 @@ class Fleet(ExitStack):
         self.redis = self.enter_context(RedisServer(self.folder)).start()
         self._ports = [free_port(), free_port()]
         self.addresses = [f"127.0.0.1:{port}" for port in self._ports]
-        self.workers = [self._worker() for _ in range(NUM_WORKERS)]
+        self.workers = [self._worker(index) for index in range(NUM_WORKERS)]
         self.schedulers = [self._scheduler(index) for index in range(2)]
         self.wait_until_whole()
         with Client(self.addresses[0]) as client:
@@ -58,7 +58,7 @@ class Fleet(ExitStack):
         def is_whole():
             for index, worker in enumerate(self.workers):
                 if worker.process.poll() is not None:
-                    self.workers[index] = self._worker()
+                    self.workers[index] = self._worker(index)
             with suppress(OctavoError):
                 counts = [len(self.held(index)) for index in range(2)]
                 return all(counts) and sum(counts) == NUM_WORKERS
@@ -87,6 +87,23 @@ class Fleet(ExitStack):
         worker.process.send_signal(signal.SIGSTOP)
         wait_for(lambda: count() > before, "the watchdog")
         worker.process.send_signal(signal.SIGCONT)
+
+    def break_transfer(self, random):
+        """Kills the context worker while it holds blocks for a worker that has been paused."""
+
+        def find():
+            return [i for i in range(2) if any(w.transfer_bytes for w in self.held(i))]
+
+        index, others = wait_for(find, "a transfer of KV")[0], self.workers[1:]
+        for worker in others:
+            worker.process.send_signal(signal.SIGSTOP)
+        # If no request is split so soon, this is only the loss of a worker.
+        deadline = time.monotonic() + 1
+        while time.monotonic() < deadline and not any(w.num_held_blocks for w in self.held(index)):
+            time.sleep(0.01)
+        self._end(self.workers[0], signal.SIGKILL)
+        for worker in others:
+            worker.process.send_signal(signal.SIGCONT)
 
     def kill_engine(self, random):
         self._lose_engine(random, signal.SIGKILL)
@@ -145,9 +162,11 @@ class Fleet(ExitStack):
         program.process.send_signal(number)
         return program.wait()
 
-    def _worker(self):
+    def _worker(self, index):
+        """The first worker only prefills, so its scheduler splits requests and moves their KV."""
         flags = ("--redis", self.redis.url, "--kv-blocks", 256, "--drain-seconds", 0.2)
         flags += ("--peft-host-cache-size", 4 << 20, "--max-device-adapters", 4)
+        flags += ("--kv-host-bytes", 2 << 20, "--role", "both" if index else "context")
         return self._keep(start_worker(self.folder / "model", *flags))
 
     def _scheduler(self, index):
@@ -205,7 +224,9 @@ class Load:
 
     async def _repeat(self, sender, index):
         prompt, options = self._requests[index]
-        while not self._is_over.is_set():
+        for number in itertools.takewhile(lambda _: not self._is_over.is_set(), itertools.count()):
+            # Every other time no worker has the prompt, so a split request must move its KV.
+            options = options | {"cache_salt": str(number // 2)}
             try:
                 async with (
                     asyncio.timeout(120),

@@ -16,6 +16,7 @@ from tests.support.programs import child_services
 from tests.support.usage import counts_of
 
 FAULTS = [
+    Fleet.break_transfer,
     Fleet.kill_worker,
     Fleet.freeze_worker,
     Fleet.kill_engine,
@@ -42,7 +43,7 @@ def test_every_answer_equals_an_undisturbed_one_and_counts_once(fleet):
     if NUM_FAULTS:
         # A rolling restart is five faults' work.
         kinds = [*FAULTS, Fleet.freeze_engine, Fleet.restart_everything]
-        faults = random.choices(kinds, (5, 5, 5, 5, 4, 2, 1), k=NUM_FAULTS)
+        faults = random.choices(kinds, (4, 5, 5, 5, 5, 4, 2, 1), k=NUM_FAULTS)
     with Load(fleet.addresses, lambda: fleet.is_starting) as load:
         for fault in faults:
             load.wait_for_more(3)
