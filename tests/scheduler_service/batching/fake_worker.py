@@ -73,7 +73,9 @@ class FakeWorker:
         self._last_step += 1
         assert message.step_number == self._last_step, "steps are not consecutive"
         follows_wide = self._num_last_rows >= (self._limits.wide_rows or float("inf"))
-        depth = self._limits.pipeline_depth + bool(follows_wide or self._limits.brief_step_seconds)
+        depth = self._limits.pipeline_depth + (
+            2 if self._limits.brief_step_seconds else follows_wide
+        )
         assert len(self.in_flight) < depth, "the pipeline is too deep"
         slots, counts = _ints(message.slots), _ints(message.num_tokens)
         self._num_last_rows = len(slots)
