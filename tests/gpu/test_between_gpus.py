@@ -26,7 +26,7 @@ def test_a_prompts_kv_moves_between_two_workers_and_changes_no_output(tmp_path, 
     flags += [
         "--random-weights",
         "--no-adapters",
-        "--kv-transport=auto",
+        "--kv-transport=cuda-ipc",
         "--kv-host-bytes",
         64 << 20,
     ]

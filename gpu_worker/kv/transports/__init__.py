@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from octavo_api.runtime.process import StartupError
+
 # Each row has a target address, a source address and a number of bytes.
 Copies = NDArray[np.int64]
 
@@ -44,7 +46,9 @@ def make_transport(setting: str, device: torch.device) -> Transport | None:
         from gpu_worker.kv.transports.nixl import Nixl
 
         return Nixl(device)
-    if setting == "auto" and device.type == "cuda" and torch.version.cuda:
+    if setting == "cuda-ipc":
+        if device.type != "cuda" or not torch.version.cuda:
+            raise StartupError("--kv-transport cuda-ipc needs an NVIDIA GPU")
         from gpu_worker.kv.transports.cuda_ipc import CudaIpc
 
         return CudaIpc(device)

@@ -19,10 +19,10 @@ class KvPoolSettings:
         pattern="context|generation|both",
     )
     kv_transport: str = setting(
-        "auto",
-        "How KV moves between workers: auto (CUDA IPC between the GPUs of one machine), nixl or "
-        "grpc. What cannot move device to device goes over gRPC.",
-        pattern="auto|nixl|grpc",
+        "grpc",
+        "How KV moves between workers: grpc, or device to device with nixl or cuda-ipc (on one "
+        "machine). The last two have not been run on a GPU.",
+        pattern="grpc|nixl|cuda-ipc",
     )
     kv_blocks: int | None = setting(
         None, "KV blocks in each cache group. Default: from free memory.", range=(1, 1 << 22)
