@@ -18,6 +18,8 @@ from tests.support.serving import random_prompts, wait_for
 
 VOCAB_SIZE = 1500
 NUM_WORKERS = 3
+# The requests that a fault itself sends are this tenant's, and are not part of the load.
+PROBE_TENANT = "probe"
 _SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 99}
 _OPTIONS = [
     {},
@@ -89,21 +91,22 @@ class Fleet(ExitStack):
         worker.process.send_signal(signal.SIGCONT)
 
     def break_transfer(self, random):
-        """Kills the context worker while it holds blocks for a worker that has been paused."""
-
-        def find():
-            return [i for i in range(2) if any(w.transfer_bytes for w in self.held(i))]
-
-        index, others = wait_for(find, "a transfer of KV")[0], self.workers[1:]
-        for worker in others:
-            worker.process.send_signal(signal.SIGSTOP)
-        # If no request is split so soon, this is only the loss of a worker.
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and not any(w.num_held_blocks for w in self.held(index)):
-            time.sleep(0.01)
-        self._end(self.workers[0], signal.SIGKILL)
-        for worker in others:
-            worker.process.send_signal(signal.SIGCONT)
+        """Kills the context worker after a request's first token, before its KV can be fetched."""
+        source, *others = self.workers
+        index = next(i for i in range(2) if any(w.role == "context" for w in self.held(i)))
+        (prompt,) = random_prompts([100], VOCAB_SIZE - 1, random.randrange(1 << 30))
+        options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "tenant": PROBE_TENANT}
+        with Client(self.addresses[index]) as client:
+            expected = client.generate(prompt, cache_salt="undisturbed", **options)
+            for worker in others:
+                worker.process.send_signal(signal.SIGSTOP)
+            stream = client.stream(prompt, **options)
+            first = next(stream)
+            time.sleep(0.5)  # The scheduler meanwhile tells a paused worker to fetch.
+            self._end(source, signal.SIGKILL)
+            for worker in others:
+                worker.process.send_signal(signal.SIGCONT)
+            assert Completion.join([first, *stream]).token_ids == expected.token_ids
 
     def kill_engine(self, random):
         self._lose_engine(random, signal.SIGKILL)

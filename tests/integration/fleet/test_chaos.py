@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from octavo import Client
-from tests.support.chaos import Fleet, Load
+from tests.support.chaos import PROBE_TENANT, Fleet, Load
 from tests.support.programs import child_services
 from tests.support.usage import counts_of
 
@@ -65,7 +65,7 @@ def assert_usage_matches(fleet, load):
     # A scheduler writes what it holds before it answers, so the second answer has everything.
     for address in fleet.addresses:
         with Client(address) as client:
-            rows = client.usage()
+            rows = [row for row in client.usage() if row.tenant != PROBE_TENANT]
     recorded = {(row.tenant, row.adapter): np.array(counts_of(row)) for row in rows}
     print("received", sum(received.values()), "recorded", sum(recorded.values()))
     assert recorded.keys() == received.keys()
