@@ -1,6 +1,7 @@
 """The Multiplex RPC, which sends a step's tokens for many requests in one message."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
@@ -20,6 +21,9 @@ _MAX_UNSENT_REFUSALS = 1024
 # one. It pauses a millisecond for this many open requests, up to the limit.
 _REQUESTS_PER_PAUSE_MS = 32
 _MAX_PAUSE_MS = 4
+# A burst's requests are started for this long before the steps get a turn. If the steps had a turn
+# after each request, they would take the burst a few requests at a time.
+_START_SECONDS = 0.001
 
 
 class MultiplexSession:
@@ -62,12 +66,14 @@ class MultiplexSession:
         async for message in messages:
             if message.accepts_token_columns:
                 self._output.accepts_columns = self._stream.accepts_columns = True
+            turn_end = time.monotonic() + _START_SECONDS
             for start in message.starts:
                 if error := self._start(start):
                     await self._refusals.put(pb.TaggedResponse(tag=start.tag, error=error))
                     self._changed.set()
-                # Yielding here keeps a large batch of requests from delaying the workers' steps.
-                await asyncio.sleep(0)
+                if time.monotonic() > turn_end:
+                    await asyncio.sleep(0)
+                    turn_end = time.monotonic() + _START_SECONDS
             for tag in self._open.keys() & message.cancel_tags:
                 self._open[tag].finish(response_pb2.FINISH_REASON_CANCELLED)
             for result in message.callback_results:
