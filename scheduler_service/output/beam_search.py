@@ -1,13 +1,12 @@
 """Beam search. Each beam is a sequence with host-chosen tokens, whose row returns candidates."""
 
+import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
-
-import numpy as np
 
 from octavo_api.v1 import request_pb2
 from octavo_api.v1 import response_pb2 as pb
@@ -22,7 +21,7 @@ from scheduler_service.output.sequence_output import Details, Output
 # These are values of SamplingConfig.early_stopping.
 _STOPS_WHEN_UNLIKELY, _STOPS_WHEN_FULL = 0, 1
 
-_score = attrgetter("score")
+_score, _merit = attrgetter("score"), attrgetter("merit")
 
 
 def beam_width(config: request_pb2.SamplingConfig) -> int:
@@ -40,6 +39,7 @@ class _Beam:
 
 
 class _Candidate(NamedTuple):
+    merit: float
     score: float
     parent: Sequence
     token_id: int
@@ -141,23 +141,25 @@ class BeamSearch(Decoding):
                 self._add_finished(beam)
         return sorted(chosen, key=lambda pair: -pair[1].score)
 
-    def _candidates(self) -> Iterator[_Candidate]:
-        """Yields the candidates, best first. A wide search has thousands, and reads only a few."""
-        reports = (self._reports[sequence] for sequence in self.live)
-        rows = {it.sequence: it.extras.output for it in reports if it.extras and not it.fault}
-        if not rows:
+    def _candidates(self) -> Iterable[_Candidate]:
+        """Merges the candidates lazily, best first. A wide search reads few of its thousands."""
+        return heapq.merge(*map(self._candidates_of, self.live), key=_merit, reverse=True)
+
+    def _candidates_of(self, sequence: Sequence) -> Iterator[_Candidate]:
+        """Yields one beam's candidates, which the worker has sorted best first."""
+        report, index = self._reports[sequence], self.live[sequence]
+        if report.fault or not report.extras:
             return
-        parents, indices = list(rows), [self.live[sequence] for sequence in rows]
-        token_ids = unpack_ints(b"".join(row.candidates.token_ids for row in rows.values()))
-        logprobs = unpack_floats(b"".join(row.candidates.logprobs for row in rows.values()))
-        gains = unpack_floats(b"".join(row.candidate_scores for row in rows.values()))
-        count = len(gains) // len(rows)
-        scores = np.repeat([self._beams[index].score for index in indices], count) + gains
-        merits = scores + self._diversity_rate * np.repeat(indices, count)
-        for at in np.argsort(-merits, kind="stable"):
-            if gains[at] > -inf:
-                parent = parents[at // count]
-                yield _Candidate(scores.item(at), parent, token_ids.item(at), logprobs.item(at))
+        row, start = report.extras.output, self._beams[index].score
+        for token_id, logprob, gain in zip(
+            unpack_ints(row.candidates.token_ids).tolist(),
+            unpack_floats(row.candidates.logprobs).tolist(),
+            unpack_floats(row.candidate_scores).tolist(),
+            strict=True,
+        ):
+            if gain > -inf:
+                merit = start + gain + self._diversity_rate * index
+                yield _Candidate(merit, start + gain, sequence, token_id, logprob)
 
     def _add_finished(self, beam: _Beam) -> None:
         score = beam.score / max(beam.output.num_tokens, 1) ** self._length_penalty
