@@ -13,6 +13,8 @@ from scheduler_service.kv.kinds.window import WindowCache
 
 def make_kinds(groups: Sequence[CacheGroup], root_hash: bytes) -> list[CacheKind]:
     """A worker lists its paged groups first, and always has at least one."""
+    paged = (it for it in groups if it.spec.kind != kv_pb2.CACHE_KIND_CROSS)
+    full = [it for it in paged if not it.spec.window_tokens]
 
     def make(group: CacheGroup) -> CacheKind:
         match group.spec.kind:
@@ -24,11 +26,7 @@ def make_kinds(groups: Sequence[CacheGroup], root_hash: bytes) -> list[CacheKind
                 return EmptyCache(group, root_hash)
         if not group.spec.window_tokens:
             return FullCache(group, root_hash)
-        full = (
-            it
-            for it in groups
-            if it.spec.kind != kv_pb2.CACHE_KIND_CROSS and not it.spec.window_tokens
-        )
-        return WindowCache(group, root_hash, history=next(full, group))
+        larger = (it for it in full if it.spec.num_blocks > group.spec.num_blocks)
+        return WindowCache(group, root_hash, history=next(larger, None))
 
     return [make(group) for group in groups]

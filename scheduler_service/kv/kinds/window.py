@@ -13,14 +13,14 @@ class WindowCache(PagedCache):
     """A sequence holds only its attention sinks and its window, so it allocates step by step.
 
     A long prompt passes many blocks through the pool, and a later request can use only the window
-    at which it continues. So the likely windows are favoured in the eviction order: those at the
-    ends of a prompt, an output and a public prefix, and where a prompt forks from an earlier one.
+    at which it continues. So a pool that is smaller than full attention's favours the likely
+    windows: those at the ends of a prompt, an output and a public prefix, and where a prompt forks.
     """
 
     follows_steps = True
 
-    def __init__(self, group: CacheGroup, root_hash: bytes, history: CacheGroup) -> None:
-        """`history` is a paged group, whose hashes tell which prefixes have been seen before."""
+    def __init__(self, group: CacheGroup, root_hash: bytes, history: CacheGroup | None) -> None:
+        """`history` is a larger group, if any, whose hashes tell which prefixes have been seen."""
         super().__init__(group, root_hash)
         self._history = history
         self._likely: dict[SequenceBlocks, list[range]] = {}
@@ -54,6 +54,8 @@ class WindowCache(PagedCache):
         self, blocks: SequenceBlocks, match: PrefixMatch, num_cached: int, num_tokens: int
     ) -> None:
         super().start(blocks, match, num_cached, num_tokens)
+        if not self._history:
+            return
         size, hit = self._size, num_cached // self._size
         fork = hit + len([*takewhile(self._history.has, islice(blocks.hashes, hit, None))])
         # A chat template may render a prompt's last tokens differently once they are history.
@@ -87,8 +89,8 @@ class WindowCache(PagedCache):
             table[start:end] = [NO_BLOCK] * (end - start)
 
     def release(self, blocks: SequenceBlocks, last_step: int) -> None:
-        self.pool.order.favour(self.owned(blocks), 1)
-        self._likely.pop(blocks, None)
+        if self._likely.pop(blocks, None):
+            self.pool.order.favour(self.owned(blocks), 1)
         super().release(blocks, last_step)
 
     def frees_blocks(self, start: int, end: int) -> bool:
