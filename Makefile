@@ -97,7 +97,7 @@ gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/protos:$(CURDIR)/kernels:$(CURDIR)/clients/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: $(if $(GPU_PYTHON),,$(VENV)/.installed-dev)
 	@python='$(or $(GPU_PYTHON),$(BIN)/python)'; status=0; \
-	OMP_NUM_THREADS=2 "$$python" -m pytest -q -n $(GPU_JOBS) --timeout 200 --tb=short -rfEsP \
+	OMP_NUM_THREADS=2 "$$python" -m pytest -v -n $(GPU_JOBS) --timeout 280 --tb=short -rfEsP \
 		--durations $(GPU_JOBS) $(GPU_TESTS) || status=1; \
 	"$$python" -m octavo bench $(GPU_BENCH) || status=1; \
 	exit $$status

@@ -87,7 +87,7 @@ def check_drafts(name, prompts, capfd):
         "several packs": {"min_draft_tokens": 31},
         "chosen": {},
     }
-    with serve(name, capfd, kv_blocks=2048, adapters=False) as address:
+    with serve(name, capfd, kv_blocks=2048, adapters=False, speculation="auto") as address:
         generate_all(address, prompts, **options)
         rounds = {it: generate_all(address, prompts, **options | way) for it, way in ways.items()}
     for case, completions in rounds.items():

@@ -120,9 +120,7 @@ def run_cases(address, adapter_folder):
     yield "shared", siblings[::16], completions[::16]
 
     crowd = random_prompts(range(60, 100), VOCAB_SIZE)
-    # Drafts would finish some of them before the pool is full.
-    slow = options | {"max_tokens": 120, "max_draft_tokens": 0}
-    completions = generate_all(address, crowd, tenant="crowd", **slow)
+    completions = generate_all(address, crowd, tenant="crowd", **options | {"max_tokens": 120})
     assert worker_status(address).num_preemptions > 0
     yield "crowd", crowd[::6], completions[::6]
 

@@ -13,6 +13,8 @@ _SETTINGS = {
     "peft_device_cache_percent": 0.01,
     # On a shared card, pacing would cut prompts by how busy the other tests are.
     "step_target_ms": 0,
+    # Drafts need more kernels and graphs, which only the tests of drafts should wait for.
+    "speculation": "off",
 }
 
 
