@@ -151,6 +151,8 @@ def test_asyncio_requests_pass_over_a_dead_scheduler_and_resume(services):
         addresses = f"127.0.0.1:{dead.getsockname()[1]},{services.outer.address}"
         results = multiplexed(addresses, [(PROMPT, options) for options in KINDS[:3]])
         num_cuts = services.outer.num_cuts
+        # A whole result comes in few messages, and so in fewer bytes.
+        services.outer.max_bytes = 1500
 
         async def send():
             async with AsyncClient(addresses) as client:
