@@ -27,7 +27,7 @@ _PARALLEL_RANKS = 64
 _RUN_UNIT, _MAX_RUN_UNITS = 128, 4
 
 
-@triton.jit(do_not_specialize=["first_module", "num_parts"])
+@triton.jit(do_not_specialize=["first_module", "num_parts", "rows_per_input"])
 def _shrink_kernel(
     x_ptr: tl.tensor,
     shrunk_ptr: tl.tensor,  # float32 [rows, parts, splits, rank_stride]
@@ -40,13 +40,13 @@ def _shrink_kernel(
     first_module: int,
     num_parts: int,
     num_inputs: int,
+    rows_per_input: int,  # only for a routed batch
     rank_stride: int,
     table_stride: int,
     MODULES: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
     IS_LOOKUP: tl.constexpr,
     IS_ROUTED: tl.constexpr,
-    ROWS_PER_INPUT: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_RANKS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -65,7 +65,7 @@ def _shrink_kernel(
         x_rows = rows
         if IS_ROUTED:
             first_a += tl.load(tiles_ptr + tile * 4 + 3) * rank
-            x_rows = rows // ROWS_PER_INPUT
+            x_rows = (rows.to(tl.int32) // rows_per_input).to(tl.int64)
         table_ptr = page_tables_ptr + slot * table_stride
         for first in range(tl.program_id(0) * TILE_RANKS, rank, tl.num_programs(0) * TILE_RANKS):
             ranks = first + tl.arange(0, TILE_RANKS)
@@ -228,7 +228,6 @@ def _expand_kernel(
     table_stride: int,
     MODULES: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
-    IS_ROUTED: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_RANKS: tl.constexpr,  # of a module that `_expand_at_once` does not take
     TILE_OUTPUTS: tl.constexpr,
@@ -246,8 +245,8 @@ def _expand_kernel(
         members = tl.load(tiles_ptr + tile * 4 + 1) + lanes
         rows = tl.load(members_ptr + members, mask=is_live, other=0).to(tl.int64)
         rank, _, first_b, gain = load_entry(directory_ptr, slot, first_module + part, MODULES)
-        if IS_ROUTED:
-            first_b += tl.load(tiles_ptr + tile * 4 + 3) * rank
+        # This word is a routed tile's expert, and 0 in any other tile.
+        first_b += tl.load(tiles_ptr + tile * 4 + 3) * rank
         table_ptr = page_tables_ptr + slot * table_stride
         shrunk_rows = shrunk_ptr + (rows * num_parts + part) * SPLITS * rank_stride
         module = _Module(rank, first_b, gain, table_ptr, part_start, shrunk_rows)
@@ -312,10 +311,10 @@ def add_lora(
         *tables,
         *work,
         layer.num_inputs,
+        num_rows // len(x),
         *strides,
         x.ndim == 1,
         is_routed,
-        num_rows // len(x),
         tile_width(shape.tokens),
         shape.ranks,
         # A float32 tile has half the inputs, to fit the same shared memory.
@@ -340,7 +339,6 @@ def add_lora(
         padded_widths(layer),
         run_outputs,
         *strides,
-        is_routed,
         tile_width(shape.tokens),
         shape.rank_sizes[-1],
         # Gates and ups share the room of one tile.
