@@ -124,6 +124,9 @@ class Runner:
                 if self.lora:
                     # With no adapter in the step, layers take other kernels, which fuse more.
                     self._forward(shape._replace(has_adapters=False))
+                if shape.tokens <= self.limits.max_graph_tokens:
+                    # Capture does this too, but would compile the kernels one at a time.
+                    self._warm_up_matmuls(shape)
             self._sampler.warm_up(shapes[0].rows)
         for state in self.model_states:
             state.warm_up(shapes, self._forward)

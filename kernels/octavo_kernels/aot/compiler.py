@@ -80,9 +80,14 @@ def compile_cases(target: Target, cases: Sequence[Case], jobs: int) -> list[Outc
         return list(threads.map(lambda variant: _compile(target, variant), variants))
 
 
+def use_absent_card(card: Card) -> None:
+    """Makes this process choose and compile kernels for a card that it does not have."""
+    simulate(card)
+    triton.runtime.driver.set_active(_AbsentDriver(card))
+
+
 def _record(target: Target, cases: Sequence[Case]) -> list[_Variant]:
-    simulate(target.card)
-    triton.runtime.driver.set_active(_AbsentDriver(target.card))
+    use_absent_card(target.card)
     variants: dict[str, _Variant] = {}
 
     def skip_launch(fn: Any, compile: dict[str, Any], **_: object) -> bool:
