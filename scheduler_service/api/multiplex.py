@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 
 import grpc
@@ -61,6 +61,7 @@ class MultiplexSession:
             reader.cancel()
             for state in self._open.values():
                 self._inputs.close(state)
+            stream.close()
 
     async def _read(self, messages: AsyncIterator[pb.MultiplexRequest]) -> None:
         async for message in messages:
@@ -97,14 +98,20 @@ class MultiplexSession:
             return refusal.to_proto()
         return None
 
-    def _take_messages(self) -> list[pb.MultiplexResponse]:
-        """Takes what engine processes have written, and then this process's own output."""
-        messages = [self._stream.take() for _ in range(len(self._stream.messages))]
+    def _take_messages(self) -> Iterator[pb.MultiplexResponse]:
+        """Yields what engine processes have written so far, and then this process's own output.
+
+        The former are taken one at a time, so that those which wait still count as unread.
+        """
         own = pb.MultiplexResponse()
         while not self._refusals.empty():
             own.responses.append(self._refusals.get_nowait())
         self._output.fill(own)
-        return [*messages, own] if own.responses or own.HasField("token_columns") else messages
+        self._stream.seal()
+        for _ in range(len(self._stream.messages)):
+            yield self._stream.take()
+        if own.responses or own.HasField("token_columns"):
+            yield own
 
     def _close(self, tag: int, state: RequestState, message: pb.MultiplexResponse) -> None:
         if state.error:

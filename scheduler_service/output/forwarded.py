@@ -30,7 +30,9 @@ class ClientStream:
         self._on_output = on_output
         # These wrote the newest message. If there is none, nothing may join it.
         self._last_sources: set[object] = set()
-        self._on_taken: list[Callable[[], None]] = []
+        self._num_taken = 0
+        # Each callback is due once that many messages have been taken.
+        self._on_taken: deque[tuple[int, Callable[[], None]]] = deque()
 
     def put(self, source: object, message: bytes) -> None:
         messages, sources = self.messages, self._last_sources
@@ -48,14 +50,18 @@ class ClientStream:
         self._last_sources = set()
 
     def when_taken(self, callback: Callable[[], None]) -> None:
-        """Calls back once the client has taken all the messages."""
-        self._on_taken.append(callback)
+        """Calls back once the client has taken the messages so far, or has gone."""
+        self._on_taken.append((self._num_taken + len(self.messages), callback))
+        self._count_taken(0)
 
     def take(self) -> MultiplexResponse:
         message = MultiplexResponse.FromString(self.messages.popleft())
-        while self._on_taken and not self.messages:
-            self._on_taken.pop()()
+        self._count_taken(1)
         return message
+
+    def close(self) -> None:
+        self._count_taken(len(self.messages))
+        self.messages.clear()
 
     def move(self, response: GenerateResponse, max_bytes: int) -> int:
         """Moves the output of a call's single request into a response, and returns its size."""
@@ -65,3 +71,8 @@ class ClientStream:
             for tagged in self.take().responses:
                 append_response(response, tagged.response)
         return num_bytes
+
+    def _count_taken(self, num_messages: int) -> None:
+        self._num_taken += num_messages
+        while self._on_taken and self._on_taken[0][0] <= self._num_taken:
+            self._on_taken.popleft()[1]()

@@ -249,6 +249,8 @@ class RequestState:
         self.logits.close()
         if self.encoder_results is not None:
             self.encoder_results.close()
+        if self._own_stream:
+            self._own_stream.close()
 
     def take_tokens(self, max_tokens: int) -> NewTokens | None:
         """Takes the new tokens and text, if nothing else is due. If not, call `take_response`."""

@@ -43,6 +43,8 @@ from scheduler_service.processes.messages import (
 from scheduler_service.processes.outbox import Outbox
 
 _NEWS_PER_COUNT = 4
+# The main process shows that it is alive once a second, and is frozen if it misses three turns.
+_MAX_UNANSWERED_NEWS = round(3 / NEWS_SECONDS)
 
 _loan_numbers = count()
 
@@ -53,7 +55,7 @@ async def serve(values: Mapping[str, Any]) -> None:
     host = EngineHost()
     await host.link.connect(parent_end(values))
     # Some supervisors signal every process of a service. The main one decides when this one ends.
-    drain_on_sigterm(host.run)
+    drain_on_sigterm(host.wait_for_end)
     await host.run()
 
 
@@ -134,6 +136,7 @@ class EngineHost:
         self._threads = PreprocessingPool()
         self._readings: dict[int, asyncio.Task[Any] | None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._num_unanswered_news = 0
 
     async def run(self) -> None:
         """Sends news and the counts that metering needs, until the main process has gone."""
@@ -146,6 +149,17 @@ class EngineHost:
                     self.link.notify("take_counts", outbox.stream, outbox.count_tokens())
                 if outbox.has_quiet_output:
                     self.deliver(outbox.take())
+            self._num_unanswered_news += 1
+            if self._num_unanswered_news > _MAX_UNANSWERED_NEWS:
+                # Running on would renew the leases, and so keep the workers from other schedulers.
+                self.link.block_until_heard()
+                self.note_alive()
+
+    async def wait_for_end(self) -> None:
+        await self.link.is_closed.wait()
+
+    def note_alive(self) -> None:
+        self._num_unanswered_news = 0
 
     def set_up(self, setup: Setup) -> None:
         self._settings, self._credentials = setup.settings, setup.credentials
@@ -201,7 +215,7 @@ class EngineHost:
         if start.address not in self._engines:
             return
         if not (outbox := self._outboxes.get(start.stream)):
-            outbox = Outbox(start.stream, start.is_multiplexed, self._note_due)
+            outbox = Outbox(start.stream, start.is_multiplexed, self._backlog.quota, self._note_due)
             self._outboxes[start.stream] = outbox
         outbox.output.accepts_columns = start.accepts_columns
         outbox.add(start.tag, state := self._make_state(start), start.address)
@@ -230,6 +244,10 @@ class EngineHost:
     def take_receipt(self, stream: int) -> None:
         if outbox := self._outboxes.get(stream):
             outbox.take_receipt()
+
+    def release_logits(self, logits_bytes: dict[str, int]) -> None:
+        for tenant, num_bytes in logits_bytes.items():
+            self._backlog.quota.add(tenant, -num_bytes)
 
     def on_driver(self, address: str, method: str, *arguments: object) -> Any:
         """Runs a method of an engine. The result is None if the engine has ended."""

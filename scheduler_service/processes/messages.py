@@ -94,6 +94,8 @@ class Delivery(NamedTuple):
     """Output for one client's stream."""
 
     stream: int
+    # By tenant, these bytes of logits count as unread until the main process releases them.
+    logits_bytes: dict[str, int]
     messages: list[bytes]  # Each is a serialised MultiplexResponse.
     reports: list[Report]
     # A checkpoint has a report for every open request, so earlier messages can be forgotten.

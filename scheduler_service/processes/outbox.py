@@ -1,9 +1,11 @@
 """An engine process's end of one client's stream."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from octavo_api.runtime.quota import TenantQuota
 from octavo_api.v1.executor_pb2 import MultiplexResponse
 from scheduler_service.output.multiplexed import MultiplexedOutput
 from scheduler_service.output.request_state import RequestState
@@ -25,12 +27,19 @@ _BUSY_REQUESTS = 16
 class Outbox:
     """Writes the messages of a stream's requests. While its client is behind, output gathers."""
 
-    def __init__(self, stream: int, is_multiplexed: bool, on_due: Callable[["Outbox"], None]):
+    def __init__(
+        self,
+        stream: int,
+        is_multiplexed: bool,
+        unread_logits: TenantQuota,
+        on_due: Callable[["Outbox"], None],
+    ) -> None:
         self.stream = stream
         self.output = MultiplexedOutput(lambda: on_due(self), self._report_end)
         # This maps each open request's tag to the address of its worker.
         self.addresses: dict[int, str] = {}
         self._is_multiplexed = is_multiplexed
+        self._unread_logits = unread_logits
         self._on_due = on_due
         self._reports: list[Report] = []
         self._tags_to_report: set[int] = set()
@@ -89,6 +98,7 @@ class Outbox:
         """Takes what the client is ready for, or with `must_empty` all that there is."""
         output, messages, num_bytes = self.output, [], 0
         is_ready = self._is_client_ready()
+        unread_before = self._unread_logits.by_tenant() if self._unread_logits.total else None
         output.tags_with_output.update(dict.fromkeys(output.open.keys() & self._quiet_tags))
         self._quiet_tags.clear()
         while output.tags_with_output and (
@@ -98,6 +108,7 @@ class Outbox:
             if data := message.SerializeToString():
                 messages.append(data)
                 num_bytes += len(data)
+        logits_bytes = self._keep_counting(unread_before) if unread_before else {}
         self._num_messages_since_checkpoint += len(messages)
         self._num_bytes_since_checkpoint += num_bytes
         is_checkpoint |= self._num_messages_since_checkpoint >= _CHECKPOINT_MESSAGES
@@ -110,7 +121,14 @@ class Outbox:
         wants_receipt = bool(messages) and self._count(num_bytes)
         if is_ready and output.tags_with_output:
             self._on_due(self)
-        return Delivery(self.stream, messages, reports, is_checkpoint, wants_receipt)
+        return Delivery(self.stream, logits_bytes, messages, reports, is_checkpoint, wants_receipt)
+
+    def _keep_counting(self, unread_before: Counter[str]) -> dict[str, int]:
+        """Counts the logits just taken as unread again, since they wait in the main process."""
+        taken = dict(unread_before - self._unread_logits.by_tenant())
+        for tenant, num_bytes in taken.items():
+            self._unread_logits.add(tenant, num_bytes)
+        return taken
 
     def _note(self, tag: int) -> None:
         """Notes the output of a call's single request, whose end may need no receipt."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -62,6 +63,7 @@ class EngineProcess:
         try:
             await self.link.connect(self._end)
             while not await self.link.closes_within(1):
+                self.link.notify("note_alive")
                 self._num_checks_left -= 1
                 if not self._num_checks_left:
                     problem = "its engine process froze"
@@ -82,9 +84,15 @@ class EngineProcess:
             await self.give_back(number)
         await asyncio.to_thread(self.child.wait)
 
-    def take_delivery(self, stream: int, *contents: Any) -> None:
+    def take_delivery(self, stream: int, logits_bytes: dict[str, int], *contents: Any) -> None:
         if inbox := self.inboxes.get(stream):
             inbox.take(*contents)
+        if logits_bytes:
+            release = partial(self.link.notify, "release_logits", logits_bytes)
+            if inbox:
+                inbox.stream.when_taken(release)
+            else:
+                release()
 
     def take_counts(self, stream: int, counts: dict[int, tuple[int, int]]) -> None:
         requests = inbox.requests if (inbox := self.inboxes.get(stream)) else {}

@@ -9,6 +9,13 @@ from contextlib import contextmanager
 
 from octavo import AsyncClient, Client
 
+# With the usual window, gRPC itself would buffer megabytes for the reader.
+SMALL_WINDOW = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 16),
+    ("grpc.enable_http_proxy", 0),
+]
+
 
 def random_prompts(lengths, vocab_size, seed=0):
     generator = random.Random(seed)

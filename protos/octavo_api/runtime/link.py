@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import os
 import pickle
+import select
 import socket
 import struct
 import subprocess
@@ -62,6 +63,13 @@ class Link(asyncio.Protocol):
         with suppress(TimeoutError):
             await asyncio.wait_for(self.is_closed.wait(), seconds)
         return self.is_closed.is_set()
+
+    def block_until_heard(self) -> None:
+        """Stops the whole event loop until the other end sends something or closes."""
+        if self._transport and not self._transport.is_closing():
+            poller = select.poll()
+            poller.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
+            poller.poll()
 
     def close(self) -> None:
         if self._transport:

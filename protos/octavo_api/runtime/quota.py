@@ -19,6 +19,9 @@ class TenantQuota:
     def held_by(self, tenant: str) -> int:
         return self._held[tenant]
 
+    def by_tenant(self) -> Counter[str]:
+        return self._held.copy()
+
     def has_room(self, tenant: str, amount: int) -> bool:
         own = self._held[tenant]
         return 4 * (own + amount) + 3 * (self.total - own) <= 4 * self.limit

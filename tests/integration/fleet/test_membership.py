@@ -1,5 +1,7 @@
 """Workers and schedulers that come and go."""
 
+import signal
+
 import pytest
 
 from octavo.cli.status import status
@@ -45,6 +47,23 @@ def test_schedulers_share_the_workers_and_outlive_redis_and_each_other(fleet):
     second.program.process.kill()
     wait_for(lambda: len(first.held()) == 4, "the survivor to take all, without Redis")
     assert_serves(first)
+
+
+def test_a_scheduler_whose_main_process_freezes_loses_its_workers(fleet, monkeypatch):
+    monkeypatch.setattr("scheduler_service.bench.fleet.worker._TTL_SECONDS", 2.0)
+    fleet.add_worker()
+    schedulers = [fleet.add_scheduler() for _ in range(2)]
+    (frozen,) = wait_for(lambda: [it for it in schedulers if it.held()], "a lease")
+    (other,) = (it for it in schedulers if it is not frozen)
+    frozen.program.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for(other.held, "the other scheduler to take the worker")
+        assert_serves(other)
+    finally:
+        frozen.program.process.send_signal(signal.SIGCONT)
+    frozen.program.wait_for_line("lost worker")
+    frozen.wait_for_peer_workers(1)
+    assert_serves(frozen)
 
 
 def test_strangers_are_named_and_never_used_and_a_worker_that_left_is_forgotten(fleet, capsys):

@@ -5,24 +5,36 @@ import json
 import signal
 import time
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
+import grpc
 import psutil
 import pytest
 
 from octavo import AsyncClient, Client, Completion, KvIndex
 from octavo.bench.vocabulary import write_tokenizer
+from octavo_api.v1.executor_pb2 import MultiplexRequest
+from octavo_api.v1.executor_pb2_grpc import ExecutorStub
+from octavo_api.v1.request_pb2 import GenerateRequest
 from tests.support.adapters import save_peft
 from tests.support.checkpoints import save_tiny, tiny_model
 from tests.support.fleets import SimulatedFleet
 from tests.support.http import fetch, metric, sent
 from tests.support.programs import OCTAVO, Program, child_services, has_ended, start_local_server
 from tests.support.proxy import Proxy
-from tests.support.serving import generate_all, random_prompts, wait_for, wait_until_idle
+from tests.support.serving import (
+    SMALL_WINDOW,
+    generate_all,
+    random_prompts,
+    wait_for,
+    wait_until_idle,
+)
 from tests.support.usage import recorded
 
 SHAPE = {"vocab_size": 1500, "eos_token_id": 1499, "max_position_embeddings": 8192}
 ENGINE, GATEWAY = "scheduler_service.processes", "octavo.gateway"
 MAX_HTTP_REQUESTS = 2
+MAX_UNREAD_LOGITS_BYTES = 5 << 20
 PROMPT = list(range(20, 60))
 SAMPLED = {"adapter": "kept", "max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 7}
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
@@ -50,6 +62,7 @@ def server(tmp_path_factory):
     save_peft(adapter := tmp_path_factory.mktemp("adapter"), tiny_model(**SHAPE), 0)
     settings = {"workers": 2, "kv_blocks": 1024, "max_http_requests": MAX_HTTP_REQUESTS}
     settings |= {"served_model_name": ["tiny"], "add_adapter": [f"kept={adapter}"]}
+    settings |= {"max_unread_logits_bytes": MAX_UNREAD_LOGITS_BYTES}
     with start_local_server(folder, **settings) as server:
         yield server
 
@@ -143,6 +156,45 @@ def test_a_request_is_cancelled_by_its_id_and_counts_what_it_was_sent(client):
     assert answer.finish_reason == "cancelled"
     (row,) = (row for row in client.usage() if row.tenant == "cancelled")
     assert (row.num_requests, row.num_output_tokens) == (1, len(answer.token_ids))
+
+
+@pytest.mark.parametrize("is_multiplexed", [False, True])
+def test_logits_that_wait_in_the_main_process_count_as_unread(server, client, is_multiplexed):
+    # An engine has room for one such request's logits, and not for two.
+    request = GenerateRequest(max_tokens=1, output={"context_logits": True})
+    request.prompt.token_ids.ids.extend(range(500))
+
+    def start(stub):
+        if is_multiplexed:
+            return stub.Multiplex(iter([MultiplexRequest(starts=[{"request": request}])]))
+        return stub.GenerateStream(request)
+
+    def is_refused(call):
+        try:
+            text = "".join(
+                it.error.message for part in call for it in getattr(part, "responses", ())
+            )
+        except grpc.RpcError as error:
+            text = error.details()
+        assert not text or "max_unread_logits_bytes" in text
+        return bool(text)
+
+    def has_run(num_steps):
+        workers = client.status().workers
+        is_idle = not any(it.num_running for it in workers)
+        return is_idle and sum(it.num_steps for it in workers) > num_steps
+
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
+        stub, calls = ExecutorStub(channel), []
+        for _ in range(3):
+            num_steps = sum(it.num_steps for it in client.status().workers)
+            calls.append(start(stub))
+            wait_for(partial(has_run, num_steps), "its prefill")
+        assert any(map(is_refused, calls[1:]))
+        for call in calls:
+            call.cancel()
+        wait_until_idle(server.address)
+        assert not any(is_refused(start(stub)) for _ in range(3))
 
 
 def test_a_prefill_and_its_decode_count_as_one_request(client):

@@ -23,7 +23,7 @@ from tests.support.option_servers import (
 )
 from tests.support.programs import start_scheduler
 from tests.support.rig import RiggedServer, RiggedWorker
-from tests.support.serving import random_prompts, wait_for, wait_until_idle
+from tests.support.serving import SMALL_WINDOW, random_prompts, wait_for, wait_until_idle
 
 pytest_plugins = ["tests.support.option_servers"]
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -32,12 +32,6 @@ PROMPT, LONG_PROMPT = random_prompts([20, 150], VOCAB_SIZE, seed=2)
 BASE = {"max_tokens": 5, "logprobs": True, "ignore_eos": True}
 SCORED = BASE | {"prompt_logprobs": True, "top_logprobs": 3}
 LOGITS = {"context_logits": True, "generation_logits": True}
-# With the usual window, gRPC itself would buffer megabytes for the reader.
-SMALL_WINDOW = [
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 1 << 16),
-    ("grpc.enable_http_proxy", 0),
-]
 
 
 def _assert_all(model, prompt, completion, options, num_valid_ids=None):
