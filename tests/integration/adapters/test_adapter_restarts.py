@@ -94,7 +94,12 @@ def test_a_kill_during_a_registration_leaves_the_store_as_it_was(worker_address,
         is_killed.set()
 
     with serving(worker_address, tmp_path) as (_, client):
-        assert [client.get_adapter(it.name) for it in client.list_adapters()] == added[:2]
+        found = [client.get_adapter(it.name) for it in client.list_adapters()]
+        # Where an adapter is loaded changes by itself, and is not a part of the store.
+        for info in (*found, *added):
+            for entry in (info, *info.versions):
+                entry.ClearField("residency")
+        assert found == added[:2]
         assert not list(uploads.iterdir())
         # The worker's first pages still hold "a", from the lease before.
         samples[1].assert_served_as(client, "b")

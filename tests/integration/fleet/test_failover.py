@@ -75,9 +75,12 @@ def assert_same(ours, theirs):
 
 
 def multiplexed(address, requests, **settings):
+    async def streamed(stream, prompt, options):
+        return Completion.join([it async for it in stream.stream(prompt, **options)])
+
     async def send():
         async with AsyncClient(address, **settings) as client, client.multiplex() as stream:
-            calls = (stream.generate(prompt, **options) for prompt, options in requests)
+            calls = (streamed(stream, *request) for request in requests)
             return await asyncio.gather(*calls, return_exceptions=True)
 
     return asyncio.run(asyncio.wait_for(send(), 60))
@@ -131,7 +134,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(services):
 def test_a_stream_resumes_when_its_scheduler_is_lost(services, kind):
     services.outer.max_bytes, services.outer.max_cuts = 1000, 3
     with Client(services.outer.address, resume_seconds=30) as client:
-        result = client.generate(PROMPT, request_id="again", **KINDS[kind])
+        result = Completion.join([*client.stream(PROMPT, request_id="again", **KINDS[kind])])
     assert_same(result, services.expected[kind])
     assert services.outer.num_cuts
 
