@@ -28,7 +28,7 @@ async def publish(feed: EventFeed, settings: KvCacheSettings) -> NoReturn:
             "--kv-events-endpoint needs --kv-event-tokens, because its readers hash the token ids"
         )
     tree, numbers = PrefixTree(feed.adapter_names), itertools.count()
-    topic = settings.kv_events_topic.encode()
+    topic = (settings.kv_events_topic or "").encode()
     with zmq.Context() as context, context.socket(zmq.XPUB) as socket, feed.subscribe() as batches:
         _open(socket, settings.kv_events_endpoint or "")
 

@@ -15,12 +15,12 @@ from tests.support.rigged_worker import start_as_on_a_gpu
 _FOLDER = Path(os.environ["RANK_PROBE"])
 
 
-def _counted_forward(runner, *arguments, forward=Runner._forward):
+def _counted_forward(runner, *arguments, forward=Runner._forward, **options):
     rank = runner._model.shard.rank
     path = _FOLDER / str(rank)
     while rank == 0 and path.exists() and (_FOLDER / f"hold.{path.stat().st_size}").exists():
         time.sleep(0.01)
-    result = forward(runner, *arguments)
+    result = forward(runner, *arguments, **options)
     with path.open("a") as file:
         file.write(".")
     return result

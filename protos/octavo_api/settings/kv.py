@@ -131,7 +131,9 @@ class KvCacheSettings(RedisSettings):
         "A ZeroMQ endpoint for KV events in vLLM's format, which llm-d and Dynamo read. "
         "tcp://*:PORT listens, and tcp://HOST:PORT connects.",
     )
-    kv_events_topic: str = setting("", "The topic of those events. llm-d wants kv@POD@MODEL.")
+    kv_events_topic: str | None = setting(
+        None, "The topic of those events. llm-d wants kv@POD@MODEL."
+    )
     redis_stream_bytes: int = setting(
         256 << 20, "About the most bytes of events kept for each worker.", range=(1 << 10, 1 << 40)
     )

@@ -210,7 +210,8 @@ def bench(
         raise BenchError("--text is for `octavo bench perplexity`")
     if any(name in DRAFTING for name in names):
         _require_only_drafting(names, context)
-        _compare_drafting(names, model, server, runs, output_tokens, as_json, settings)
+        sizes = input_tokens, concurrency
+        _compare_drafting(names, model, server, runs, output_tokens, sizes, as_json, settings)
         return
     chosen = selection.named_workloads(names, trace)
     is_replayed = trace and all(workload.name != AGENTS for workload in chosen)
@@ -262,14 +263,18 @@ def _compare_drafting(
     server: str | None,
     runs: int,
     output_tokens: int | None,
+    verify_sizes: tuple[int | None, int | None],
     as_json: bool,
     settings: dict[str, Any],
 ) -> None:
+    """`verify_sizes` are the prompts' length and their number, which only `verify` takes."""
     speed_ups: list[SpeedUp] = []
     costs: list[StepCost] = []
     try:
         if "verify" in names:
-            costs.append(measure_step_cost(model, server, runs, output_tokens, settings))
+            costs.append(
+                measure_step_cost(model, server, runs, output_tokens, settings, *verify_sizes)
+            )
         if chats := [name for name in TASKS if name in names]:
             speed_ups.extend(measure_speed_ups(chats, model, server, runs, output_tokens, settings))
     finally:
@@ -293,7 +298,8 @@ def _require_only_drafting(names: list[str], context: typer.Context) -> None:
     own = next(name for name in names if name in DRAFTING)
     if other := next((name for name in names if name not in DRAFTING), None):
         raise BenchError(f"{own} cannot join {other}: give it a command of its own")
-    _require_options(own, {*_DRAFTING_OPTIONS, *FIELDS}, context)
+    sizes = {"input_tokens", "concurrency"} if "verify" in names else set()
+    _require_options(own, {*_DRAFTING_OPTIONS, *sizes, *FIELDS}, context)
 
 
 def _require_alone(part: str, allowed: set[str], context: typer.Context) -> None:
