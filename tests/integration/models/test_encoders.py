@@ -182,7 +182,8 @@ def test_padded_steps_of_the_triton_kernels_in_the_interpreter(tmp_path, interpr
     model = tiny_encoder_model("flan-t5", num_layers=1, num_decoder_layers=1)
     model.save_pretrained(tmp_path)
     sources = random_inputs(model, (1, 37, 9))
-    with start_rig(tmp_path, is_padded=True, max_batch_size=4, kv_blocks=16, adapters=False) as rig:
+    sizes = {"max_batch_size": 4, "max_batch_tokens": 64, "kv_blocks": 16}
+    with start_rig(tmp_path, is_padded=True, adapters=False, **sizes) as rig:
         answers = generate_each(rig.address, [(it, LONG | {"max_tokens": 3}) for it in sources])
     for source, answer in zip(sources, answers, strict=True):
         assert_decoder_match(model, source, [0], answer)
