@@ -75,18 +75,21 @@ class DeviceThread:
 
     def report_failure_of(self, future: Future[T]) -> None:
         def check(done: Future[T]) -> None:
-            error = done.exception()
-            if error is not None and not isinstance(error, BadStepError):
-                self._loop.call_soon_threadsafe(self._failures.put_nowait, error)
+            if (error := done.exception()) is not None:
+                self._loop.call_soon_threadsafe(self._report, error)
 
         future.add_done_callback(check)
+
+    def _report(self, error: BaseException) -> None:
+        """A bad step never reaches the device, so it is the one error that the worker survives."""
+        if not isinstance(error, BadStepError):
+            self._failures.put_nowait(error)
 
     def _guard(self, done: "asyncio.Future[T]", function: Callable[[], None]) -> None:
         """Call the function, and pass its error on even if the stream that caused it has gone."""
 
         def fail(error: Exception) -> None:
-            if not isinstance(error, BadStepError):
-                self._failures.put_nowait(error)
+            self._report(error)
             if not done.cancelled():
                 done.set_exception(error)
 

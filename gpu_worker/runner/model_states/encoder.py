@@ -154,12 +154,11 @@ class EncoderState(ModelState):
         if not (pooler := self._pooler):
             return
         pool = partial(pool_rows, hidden, bound)
+        owners = [it for it in due for _ in range(len(it.input.lengths))]
         if any(it.options.returns_embedding for it in due):
-            rows = (it.row if it.options.returns_embedding else None for it in due)
-            wanting = [row for row, it in zip(rows, due, strict=True) for _ in it.input.lengths]
+            wanting = [it.row if it.options.returns_embedding else None for it in owners]
             outputs.add_encoded("embedding", wanting, pooler.embed(pool))
         if any(it.options.returns_scores for it in due):
-            owners = [it for it in due for _ in range(len(it.input.lengths))]
             slots = {
                 place: it.input.adapter_slot
                 for place, it in enumerate(owners)
